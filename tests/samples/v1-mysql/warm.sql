@@ -1,0 +1,164 @@
+CREATE TABLE `afterwork_activity` (
+  `minute` bigint(20) NOT NULL,
+  `queue` varchar(100) NOT NULL,
+  `outcome` varchar(32) NOT NULL,
+  `bucket` smallint(6) NOT NULL,
+  `attempts` bigint(20) NOT NULL,
+  `micros` bigint(20) NOT NULL,
+  PRIMARY KEY (`minute`,`queue`,`outcome`,`bucket`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_bodies` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `body` longblob NOT NULL,
+  PRIMARY KEY (`id`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+INSERT INTO `afterwork_bodies` VALUES ('01a2d608-df86-71a9-a0a1-aff54f068104',0x28B52FFD64460AD51F0086BBC13520858C1B000CC02280208020635ECDB0E2055D78204E242292F1357FAC91A146860E1D2199D526CB6D126DDC33354050030025001AA300B000BF009CEB6EE3EDB3D7A04FEBE2F794AC15662DAF5A5719662FA5190EFFC3BFD153337BAE3B20D1FB0204B20F3B08D2BDE3A76CADF54A84DBDBDB537280CD42CD9F9AB0D97B5F20FB8CBF6EC4E053D762F5B2A4B4AE65C96B67F61D4764DDB1E6DA539F75D71D08FAB4CF3E143BEEE153EF6DDC819FFD27C4FDA9EF9D88379D3F7B2D6A31F4D46B58BBEA75B1A5D95C804D7D0BE4B56C4155B75C70E595299EF2B3CFFB0B0409FDD3450DC943430E388A95716899E1503C5D98F1401893CE2C9A34367DDC9A43CDE6083F95F4EA9A6B3AD416CFCEB5C90A6002E2FB7B1A0CC7BEF9B739E889FC29085BD57AAD7A29350131F176327080C361A841DFC739CEDB1EC7A3CFBED322DD3D75CD792DF7750FDEC3E4ED89AAE6A4BDDD4DD43F8CE080F061D2DD7E4C93F79009E821EEA6AEC3DAD43DAD693EF5F0030598341AEE680DF38FEBD23476A63C650EEFDBE116EDC6C7B5C367CFBF563A6038A56DA4DA85A0DAAC2966F18946CEE551B13A09D101668391FBE01266086193161C4809D21234B226712A1CC6024452E99308E3213620F0AFA3040E45A5AB9CD1465361349C689450A0977D371028C12CD81077784A5848F1481CD1116E9614378D88651BFA46E42066D1237D7E22D201F2A8C0D0E67D23B12834CB6E603424506802A7A0308430CBF526B5534A7AEFA558BD06078EAB8980349BADE122397A87116AE84B61D3B848F8ECE43AD99E5224A289E6C492BC41A5543D3035828441D3B2AE3B6D45E5452D56DD8AD23BAB755574A2A2D7B5AE3CB3CDB5835D1F31EA0F87C23052208923C303318FCB576A94303B4ADC17197D719D8E8EEF9217ECB1BAC2572776AF016769C8148C66972AFDF6CFA6011793106674315CAF5336924E730E1DF4D0B3E15297CD11BE2E41DE6C9CD01872A9516C8E8246AAC5820101E45893F762D8236E3119592B7624E427A35990769026190CD2B07407B933A10A9E0EA170930D558C241F1181A55433A4C8284FA82458A8119D82D090CC0422B951DAE68002119129BB031200F324C5302403310408121823384A6090736206858415AE06F29341D7BD57451BBE0C03E05A9552355C86203DDE0440ADC011FC72969A40E3D27ECFC115EC5651DD57D8141A9265DE98CD670EA4974D6147967A384097D38D36530D37084A0C8FB8769A0DC2D48A8272DF2F32BE56C6E2DCA21F6DC3FBB6071231C58454435B9F1C01688D52001B222DD917AE9640AEB3C372339FBA458C405CF075A8359EFB9540B0696F8A13330ED52B69610C27D3290610BAB7387BAB541F1E3BE4B319A9F2A6EFE7C97B52533E014C116D29D10C319D11EE834EBC80915E0526DF655F);
+CREATE TABLE `afterwork_erased` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  PRIMARY KEY (`id`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_finished` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `created_at` bigint(20) NOT NULL,
+  `finished_at` bigint(20) NOT NULL,
+  `queue` varchar(100) NOT NULL,
+  `status` varchar(32) NOT NULL,
+  `task` varchar(200) NOT NULL,
+  `key_id` varchar(32) DEFAULT NULL,
+  `record` longblob NOT NULL,
+  PRIMARY KEY (`id`),
+  KEY `afterwork_finished_age` (`queue`,`status`,`finished_at`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_floors` (
+  `queue` varchar(100) NOT NULL,
+  `keep_at_least` bigint(20) NOT NULL,
+  PRIMARY KEY (`queue`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_garbage` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `tier` varchar(200) NOT NULL,
+  `object` varchar(1500) NOT NULL,
+  `replaces` longtext DEFAULT NULL,
+  PRIMARY KEY (`id`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_holds` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `filter` longtext NOT NULL,
+  `reason` longtext NOT NULL,
+  `actor` varchar(200) NOT NULL,
+  `created_at` bigint(20) NOT NULL,
+  PRIMARY KEY (`id`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_jobs` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `turn` bigint(20) NOT NULL,
+  `created_at` bigint(20) NOT NULL,
+  `state` smallint(6) NOT NULL,
+  `queue` varchar(100) NOT NULL,
+  `task` varchar(200) NOT NULL,
+  `due_at` bigint(20) DEFAULT NULL,
+  `key_id` varchar(32) DEFAULT NULL,
+  `unique_key` varchar(32) DEFAULT NULL,
+  `token` bigint(20) DEFAULT -4611686018427387904,
+  `claimed_at` bigint(20) DEFAULT -4611686018427387904,
+  `lease_until` bigint(20) DEFAULT -4611686018427387904,
+  `worker` varchar(200) DEFAULT '                                                ',
+  `cancel_requested` smallint(6) DEFAULT NULL,
+  `record` longblob NOT NULL,
+  PRIMARY KEY (`id`),
+  UNIQUE KEY `afterwork_jobs_unique` (`unique_key`),
+  KEY `afterwork_jobs_turn` (`state`,`queue`,`turn`),
+  KEY `afterwork_jobs_due` (`due_at`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_journal` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `at` bigint(20) NOT NULL,
+  `action` varchar(32) NOT NULL,
+  `actor` varchar(200) NOT NULL,
+  `jobs` bigint(20) NOT NULL,
+  `bytes` bigint(20) NOT NULL,
+  `details` longtext NOT NULL,
+  `queue` varchar(100) DEFAULT NULL,
+  `reason` longtext DEFAULT NULL,
+  PRIMARY KEY (`id`),
+  KEY `afterwork_journal_action` (`action`,`at`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_locators` (
+  `low_id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `segment_id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `high_id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `fingerprints` longblob NOT NULL,
+  PRIMARY KEY (`low_id`,`segment_id`),
+  KEY `afterwork_locators_segment` (`segment_id`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+INSERT INTO `afterwork_locators` VALUES ('01a2d608-df53-7480-8e19-d7c4a8656cac','01a2d608-df86-71a9-a0a1-aff54f068104','01a2d608-df53-7480-8e19-d7c69b5d7d1d',0x656CAC6B1A7E5D7D1D);
+CREATE TABLE `afterwork_logs` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `at` bigint(20) NOT NULL,
+  `level` smallint(6) NOT NULL,
+  `source` varchar(32) NOT NULL,
+  `message` longtext NOT NULL,
+  `job_id` char(36) CHARACTER SET ascii COLLATE ascii_bin DEFAULT NULL,
+  PRIMARY KEY (`id`),
+  KEY `afterwork_logs_at` (`at`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_meta` (
+  `name` varchar(32) NOT NULL,
+  `value` longtext NOT NULL,
+  PRIMARY KEY (`name`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+INSERT INTO `afterwork_meta` VALUES ('epoch','0');
+INSERT INTO `afterwork_meta` VALUES ('name','test_1-97265926');
+INSERT INTO `afterwork_meta` VALUES ('role','archive');
+INSERT INTO `afterwork_meta` VALUES ('version','1');
+CREATE TABLE `afterwork_queues` (
+  `name` varchar(100) NOT NULL,
+  `paused` smallint(6) DEFAULT NULL,
+  `concurrency` int(11) DEFAULT NULL,
+  `rate` varchar(32) DEFAULT NULL,
+  `next_start` bigint(20) DEFAULT NULL,
+  PRIMARY KEY (`name`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_schedules` (
+  `name` varchar(200) NOT NULL,
+  `definition` longblob NOT NULL,
+  `next_at` bigint(20) NOT NULL,
+  `terminated` varchar(32) DEFAULT NULL,
+  PRIMARY KEY (`name`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+CREATE TABLE `afterwork_segments` (
+  `id` char(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  `format` smallint(6) NOT NULL,
+  `queue` varchar(100) NOT NULL,
+  `status` varchar(32) NOT NULL,
+  `jobs` int(11) NOT NULL,
+  `created_min` bigint(20) NOT NULL,
+  `created_max` bigint(20) NOT NULL,
+  `finished_min` bigint(20) NOT NULL,
+  `finished_max` bigint(20) NOT NULL,
+  `archived_min` bigint(20) NOT NULL,
+  `archived_at` bigint(20) NOT NULL,
+  `reason` varchar(32) NOT NULL,
+  `archived_by` varchar(200) NOT NULL,
+  `original_bytes` bigint(20) NOT NULL,
+  `stored_bytes` bigint(20) NOT NULL,
+  `codec` varchar(32) NOT NULL,
+  `checksum` varchar(64) NOT NULL,
+  `encrypted` int(11) NOT NULL,
+  `tier` varchar(200) NOT NULL,
+  `object` varchar(1500) NOT NULL,
+  `part` int(11) NOT NULL,
+  `version` int(11) NOT NULL,
+  `removed` longtext DEFAULT NULL,
+  `tag_sieve` longblob NOT NULL,
+  `value_sieve` longblob DEFAULT NULL,
+  PRIMARY KEY (`id`),
+  KEY `afterwork_segments_object` (`object`(255))
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
+INSERT INTO `afterwork_segments` VALUES ('01a2d608-df86-71a9-a0a1-aff54f068104',1,'default','completed',3,1780448400465978,1780448400466486,1780448400485557,1780448400486451,1780448400499669,1780448400499669,'automatic','worker_pool',2886,1032,'zstd','106d4dde23cf34230abfb58fcd3603801f5dffecfb4b25b17ea43b3964ada6bd',1,'local','test_0-ddbaa205/01a2d608-df86-71a9-a0a1-aff54f068104',0,1,NULL,0x6100CE,0xFF);
+CREATE TABLE `afterwork_workers` (
+  `name` varchar(200) NOT NULL,
+  `expires_at` bigint(20) NOT NULL,
+  `details` longtext NOT NULL,
+  PRIMARY KEY (`name`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
