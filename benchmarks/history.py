@@ -5,7 +5,7 @@ import random
 import msgspec
 
 from afterwork import ArchivalConfig
-from afterwork.archive.sealing import Stamp, seal, store_locally
+from afterwork.archive.format.segment import Stamp, seal, store_locally
 from afterwork.model.instants import DAY, SECOND
 from afterwork.model.record import AttemptRecord, Record, encode_record
 from afterwork.store import finished

@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from msgspec import Raw
 
 from afterwork import App
-from afterwork.archive.sealing import Stamp, seal, store_locally
+from afterwork.archive.format.segment import Stamp, seal, store_locally
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY
 from afterwork.model.record import AttemptRecord, Record, encode_record

@@ -10,7 +10,7 @@ from uuid import uuid4
 import pytest
 
 from afterwork import ArchivalConfig, ArchivalPolicy, DatabaseError, InvalidInput, JobNotFound, VerificationFailed
-from afterwork.archive import codec
+from afterwork.archive.format import codec
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY
 from conftest import missing

@@ -14,20 +14,20 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from afterwork import AfterworkError, App, ArchivalConfig, InvalidInput, SegmentDamaged, UnsupportedFormat
-from afterwork.archive import codec
-from afterwork.archive.flat import COLUMNS
-from afterwork.archive.scanning import whole_value
-from afterwork.archive.sealing import Stamp, seal
+from afterwork.archive.format import codec
+from afterwork.archive.format.bloom import value_probes, value_sieve
+from afterwork.archive.format.columns import COLUMNS
+from afterwork.archive.format.segment import Stamp, seal
+from afterwork.archive.query.scan import whole_value
+from afterwork.config.settings import parse_settings
 from afterwork.model.durations import format_duration, parse_age, parse_rate
 from afterwork.model.filter import FilterKeys, parse_filter
 from afterwork.model.ids import new_id
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.record import Record, encode_record
 from afterwork.model.segment import MAX_SEGMENT_BYTES
-from afterwork.model.settings import parse_settings
-from afterwork.model.sieves import value_probes, value_sieve
 from afterwork.model.values import encode_value
-from afterwork.queue.cron import Cron
+from afterwork.schedules.cron import Cron
 from support import AT_ONCE, sql
 
 SAMPLES = Path(__file__).with_name("samples") / "v1"

@@ -9,8 +9,8 @@ import pytest
 from sqlalchemy import select
 
 from afterwork import ArchivalPolicy, ConfigError, Conflict, InvalidInput, MissingKey, current_job
-from afterwork.archive import codec
-from afterwork.archive.gate import Gate
+from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.format import codec
 from afterwork.model.keyring import new_key
 from afterwork.store import catalog
 from afterwork.store.tables import metadata

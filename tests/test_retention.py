@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from afterwork import ArchivalPolicy, InvalidInput
-from afterwork.archive.retention import run_pass
+from afterwork.archive.retention.scheduled_pass import run_pass
 from support import AT_ONCE, add_finished, command, count, passes, refuse, running_worker, wait_until
 
 

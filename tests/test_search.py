@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 import pytest
 
 from afterwork import ArchivalPolicy, InvalidInput
-from afterwork.archive import indexing, scanning
+from afterwork.archive.query import scan
+from afterwork.archive.retention import index
 from afterwork.archive.tiers.database import ArchiveDatabase
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY
@@ -77,7 +78,7 @@ def test_every_part_of_the_filter_filters_in_every_tier(make_app, url):
 
 @pytest.mark.parametrize("newest_first", [False, True])
 def test_order_and_paging_hold_with_late_jobs_and_no_room_to_keep_any(app, newest_first, monkeypatch):
-    monkeypatch.setattr(scanning, "_KEPT_BYTES", 2000)
+    monkeypatch.setattr(scan, "_KEPT_BYTES", 2000)
     pick, now, job_ids = random.Random(1), app.clock.micros(), []
     for turn in range(30):
         scattered = lambda _: derived_id(now - pick.randrange(2 * DAY), str(pick.random()))  # noqa: E731
@@ -119,7 +120,7 @@ def test_a_rare_tag_or_value_opens_few_segments(app, monkeypatch):
     monkeypatch.setattr(ArchiveDatabase, "read", lambda tier, header: opened.append(header) or read(tier, header))
     assert (ids(app.jobs.find(tag="employee:471")), len(opened)) == ([job_ids[471]], 1)
     for header in catalog.headers(app.context.db):
-        indexing.add_sieve(app.context, app.parts.tiers, header)
+        index.add_sieve(app.context, app.parts.tiers, header)
     opened.clear()
     assert all(ids(app.jobs.find(where={"n": n})) == [job_ids[n]] for n in range(0, 1000, 50))
     assert len(opened) < 20 * 4

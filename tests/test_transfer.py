@@ -11,7 +11,7 @@ import pytest
 
 from afterwork import InvalidInput, TierUnavailable, UnsupportedFormat
 from afterwork.model.keyring import new_key
-from afterwork.transfer import sources
+from afterwork.transfer import files
 from support import AT_ONCE, add_finished, command, count, folder_url, passes, tiers_to
 
 CELERY = (Path(__file__).parent.parent / "examples/celery_history/results.csv").read_text()
@@ -158,7 +158,7 @@ def test_a_bad_row_is_named_and_nothing_is_imported(sqlite_app, name, text, caus
 
 def test_a_line_at_and_past_the_limit(sqlite_app, monkeypatch):
     line = '{"id":1,"task":"t","status":"dead","finished_at":"2025-01-01"}\n'
-    monkeypatch.setattr(sources, "MAX_LINE_CHARACTERS", len(line))
+    monkeypatch.setattr(files, "MAX_LINE_CHARACTERS", len(line))
     assert len(imported(sqlite_app, line, "in.jsonl")) == 1
     with pytest.raises(InvalidInput, match="line 1 is over the limit"):
         imported(sqlite_app, f" {line}", "in.jsonl")

@@ -16,7 +16,7 @@ import pytest
 
 from afterwork import Backoff, Conflict, Fail, JobFailed, Retry, current_job
 from afterwork.model.record import decode_record
-from afterwork.queue.settling import Settlement, settle
+from afterwork.queue.lifecycle import Settlement, settle
 from support import AT_ONCE, count, refuse_inserts, running_worker, sql, wait_until
 
 

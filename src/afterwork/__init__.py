@@ -1,6 +1,7 @@
 """Afterwork: a job queue on SQLite, PostgreSQL or MySQL that keeps every job's history."""
 
 from afterwork.app import App
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model.errors import (
     AfterworkError,
     ConfigError,
@@ -23,11 +24,10 @@ from afterwork.model.errors import (
     VerificationFailed,
 )
 from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status
-from afterwork.model.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model.schedule import Schedule
-from afterwork.queue.retries import Backoff, Fail, Retry
+from afterwork.queue.backoff import Backoff, Fail, Retry
 from afterwork.queue.task import Task
-from afterwork.worker.running import RunningJob, current_job
+from afterwork.worker.running_job import RunningJob, current_job
 
 __all__ = [
     "AfterworkError",

@@ -7,24 +7,24 @@ from afterwork.api.archive import Archive
 from afterwork.api.holds import Holds
 from afterwork.api.jobs import Jobs
 from afterwork.api.monitoring import Monitor
+from afterwork.api.queues import Queues
 from afterwork.api.schedules import Schedules
-from afterwork.archive.floors import store_configured_floors
+from afterwork.archive.deletion.floors import store_configured_floors
 from afterwork.archive.tiers import Tiers
+from afterwork.config.loading import ConfigPath, load_settings
+from afterwork.config.settings import Settings
 from afterwork.context import Context
-from afterwork.context.config_file import ConfigPath, load_settings
 from afterwork.model.errors import ConfigError, InvalidInput
 from afterwork.model.job import LOCAL
-from afterwork.model.settings import Settings
 from afterwork.model.text import check_int
-from afterwork.queue.controls import Queues
-from afterwork.queue.enqueuer import Enqueuer
+from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import TaskKeys, task_options
-from afterwork.queue.scheduler import Scheduler
 from afterwork.queue.task import Task
-from afterwork.worker import process
+from afterwork.schedules.scheduler import Scheduler
 from afterwork.worker.attempts import Hook
 from afterwork.worker.options import WorkerKeys, worker_options
-from afterwork.worker.pool import Parts, Worker
+from afterwork.worker.supervisor import MAX_PROCESSES, run_worker, supervise
+from afterwork.worker.worker import Parts, Worker
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -131,10 +131,10 @@ class App:
 
     def run_worker(self, *, processes: int = 1, **options: Unpack[WorkerKeys]) -> None:
         """Runs jobs until SIGTERM or SIGINT, or with `drain` until nothing is due or running."""
-        if check_int(processes, "processes", 1, process.MAX_PROCESSES) == 1:
-            process.run_worker(self.parts, worker_options(**options))
+        if check_int(processes, "processes", 1, MAX_PROCESSES) == 1:
+            run_worker(self.parts, worker_options(**options))
         else:
-            process.supervise(self.parts, worker_options(**options), processes)
+            supervise(self.parts, worker_options(**options), processes)
 
     def use_database(self, url: str) -> None:
         """Points this App, with its tasks and policies, at another database."""

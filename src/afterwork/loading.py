@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from afterwork.app import App
-from afterwork.context.config_file import find_config, read_config
+from afterwork.config.loading import find_config, read_config
 from afterwork.model.errors import AfterworkError, ConfigError
 from afterwork.queue.task import module_name
 

@@ -12,10 +12,10 @@ from afterwork.app import App
 from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.instants import span
 from afterwork.model.job import Job
-from afterwork.model.reports import PassResult
+from afterwork.model.results import PassResult
 from afterwork.model.values import encode_value
 from afterwork.queue.task import Task
-from afterwork.worker.inline import drain_inline, next_event
+from afterwork.worker.executors.inline import drain_inline, next_event
 
 
 class Sandbox:

@@ -7,26 +7,29 @@ from datetime import timedelta
 from typing import Any
 
 from afterwork.api.jobs import JobId, Jobs
-from afterwork.archive import collector, floors, rekeying, verification
-from afterwork.archive.archiver import Archiver
-from afterwork.archive.explanation import explain
-from afterwork.archive.purge import Purge
-from afterwork.archive.reconciliation import Reconciliation
-from afterwork.archive.retention import run_pass
-from afterwork.archive.revival import Revival
+from afterwork.archive.deletion import floors
+from afterwork.archive.deletion.purge import Purge
+from afterwork.archive.integrity.reconcile import Reconciliation
+from afterwork.archive.integrity.rekey import rekey
+from afterwork.archive.integrity.verify import verify
+from afterwork.archive.retention.archive import Archiver
+from afterwork.archive.retention.explain import explain
+from afterwork.archive.retention.garbage import collect
+from afterwork.archive.retention.scheduled_pass import run_pass
 from afterwork.archive.tiers import Tiers
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.context import Context, actor, optional_reason
-from afterwork.model import reports
+from afterwork.model import results
+from afterwork.model.async_wrappers import twin
 from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import DatabaseUnavailable, InvalidInput, NotMigrated
 from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import Instant, span, to_datetime, to_micros
 from afterwork.model.job import Job, Reason, Status
-from afterwork.model.policy import ArchivalConfig, ArchivalPolicy
-from afterwork.model.reports import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
+from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
 from afterwork.model.text import check_choice, check_int, check_name
-from afterwork.model.twins import twin
+from afterwork.queue.retry import Revival
 from afterwork.store import catalog, guards, journal
 from afterwork.store.catalog import Totals
 from afterwork.store.journal import Operation
@@ -108,7 +111,7 @@ class Archive:
         announce("completed", result=result)
         return result
 
-    def run_scheduled_pass(self) -> reports.PassResult:
+    def run_scheduled_pass(self) -> results.PassResult:
         """Archives, moves between tiers, then deletes as configured. Check `ok` on the result."""
         return run_pass(self._context, self._tiers)
 
@@ -133,7 +136,7 @@ class Archive:
         dry_run: bool = False,
         by: str | None = None,
         on_progress: OnProgress | None = None,
-    ) -> reports.PurgeResult:
+    ) -> results.PurgeResult:
         """Deletes the jobs that were archived before an instant, or longer ago than an age, from every tier."""
         if (before is None) == (older_than is None):
             raise InvalidInput("A purge needs either before= (an instant) or older_than= (an age).")
@@ -153,7 +156,7 @@ class Archive:
             floors.store_configured_floors(context)
         result = purge.run(lambda _: cutoff - 1, on_progress=on_progress, **selection)
         if not dry_run:
-            result.errors += collector.collect(context, self._tiers).errors
+            result.errors += collect(context, self._tiers).errors
         return result
 
     def stats(self, queue: str | None = None) -> ArchiveStats:
@@ -180,24 +183,24 @@ class Archive:
 
     def history(
         self, *, limit: int | None = None, offset: int = 0, action: str | None = None
-    ) -> builtins.list[reports.JournalEntry]:
+    ) -> builtins.list[results.JournalEntry]:
         """The journal, newest first."""
         window = None if limit is None else check_int(limit, "limit", 0, _MOST), check_int(offset, "offset", 0, _MOST)
         kind = None if action is None else check_choice(action, "action", journal.ACTIONS)
         return self._context.db.read(lambda tx: journal.latest(tx, *window, kind))
 
-    def explain(self, queue: str | None = None) -> builtins.list[reports.Life]:
+    def explain(self, queue: str | None = None) -> builtins.list[results.Life]:
         return explain(self._context, parse_filter(queue=queue).queue)
 
-    def verify(self, on_progress: OnProgress | None = None) -> reports.VerifyResult:
-        return verification.verify(self._context, self._tiers, on_progress)
+    def verify(self, on_progress: OnProgress | None = None) -> results.VerifyResult:
+        return verify(self._context, self._tiers, on_progress)
 
     def reconcile(
         self, *, source: str | None = None, forget_missing: bool = False, by: str | None = None
-    ) -> reports.ReconcileResult:
+    ) -> results.ReconcileResult:
         """Rebuilds the catalog from the tiers. `source` names the lost database that this one replaces."""
         result = Reconciliation(self._context, self._tiers, actor(by)).run(source, forget_missing)
-        result.problems += collector.collect(self._context, self._tiers).errors
+        result.problems += collect(self._context, self._tiers).errors
         return result
 
     def floors(self) -> dict[str, timedelta]:
@@ -218,7 +221,7 @@ class Archive:
 
     def rekey(self, *, by: str | None = None) -> int:
         """Encrypts every stored job that has an older key with the current one."""
-        return rekeying.rekey(self._context, self._tiers, actor(by))
+        return rekey(self._context, self._tiers, actor(by))
 
     alist = twin(list)
     astats = twin(stats)
@@ -234,4 +237,4 @@ class Archive:
 def _usage(rows: builtins.list[Totals]) -> Usage:
     stored, original = sum(row.stored_bytes for row in rows), sum(row.original_bytes for row in rows)
     jobs, segments = sum(row.jobs for row in rows), sum(row.segments for row in rows)
-    return Usage(jobs, segments, stored, original, reports.ratio(original, stored))
+    return Usage(jobs, segments, stored, original, results.ratio(original, stored))

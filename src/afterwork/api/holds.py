@@ -5,12 +5,12 @@ from typing import Unpack
 from uuid import UUID
 
 from afterwork.context import Context, actor, optional_reason
+from afterwork.model.async_wrappers import twin
 from afterwork.model.errors import InvalidInput, NotFound
 from afterwork.model.filter import FilterKeys, parse_filter
 from afterwork.model.ids import new_id, parse_id
 from afterwork.model.instants import to_datetime
-from afterwork.model.reports import Hold
-from afterwork.model.twins import twin
+from afterwork.model.results import Hold
 from afterwork.store import guards, journal
 from afterwork.store.guards import StoredHold
 from afterwork.store.journal import Operation

@@ -12,13 +12,13 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
-from afterwork.api import grouping
-from afterwork.archive import reader
-from afterwork.archive.erasure import Erasure
-from afterwork.archive.revival import Revival
-from afterwork.archive.search import Search, in_batches
+from afterwork.archive.deletion.erase import Erasure
+from afterwork.archive.query.aggregate import count, group
+from afterwork.archive.query.get import get
+from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context, actor, optional_reason
+from afterwork.model.async_wrappers import iterate_on_a_thread, twin
 from afterwork.model.durations import Duration, parse_duration, parse_rate
 from afterwork.model.errors import Conflict, InvalidInput, JobFailed
 from afterwork.model.filter import Filter, FilterKeys, parse_filter
@@ -26,10 +26,10 @@ from afterwork.model.ids import parse_id
 from afterwork.model.instants import DateOrder
 from afterwork.model.job import Job, Status
 from afterwork.model.keyring import Keyring
-from afterwork.model.reports import CancelResult, EraseResult, Group, ImportResult, OnProgress, RetryResult
+from afterwork.model.results import CancelResult, EraseResult, Group, ImportResult, OnProgress, RetryResult
 from afterwork.model.text import check_int
-from afterwork.model.twins import iterate_on_a_thread, twin
-from afterwork.queue import settling
+from afterwork.queue import lifecycle
+from afterwork.queue.retry import Revival
 from afterwork.store.journal import Operation
 
 JobId = UUID | str
@@ -51,7 +51,7 @@ class Jobs:
         self._tiers = tiers
 
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
-        hit = reader.get(self._context, self._tiers, parse_id(job_id))
+        hit = get(self._context, self._tiers, parse_id(job_id))
         return self._keys(decrypt).to_job(hit.record, hit.archived)
 
     def find(
@@ -101,11 +101,11 @@ class Jobs:
         return JobPage(jobs, jobs[-1].id if len(hits) > limit else None, search.unreadable)
 
     def count(self, *, decrypt: bool = True, **filter: Unpack[FilterKeys]) -> int:
-        return grouping.count(self._context, self._tiers, parse_filter(**filter), self._keys(decrypt))
+        return count(self._context, self._tiers, parse_filter(**filter), self._keys(decrypt))
 
     def group(self, by: str, *, decrypt: bool = True, **filter: Unpack[FilterKeys]) -> builtins.list[Group]:
         """Counts by "error", "task", "queue" or "status", the largest group first."""
-        return grouping.group(self._context, self._tiers, parse_filter(**filter), self._keys(decrypt), by)
+        return group(self._context, self._tiers, parse_filter(**filter), self._keys(decrypt), by)
 
     def wait(self, job_id: JobId, timeout: Duration | None = None) -> Job:
         """The job, once it has finished. Raises TimeoutError if that takes longer."""
@@ -192,7 +192,7 @@ class Jobs:
         self, path: str | os.PathLike[str], *, on_progress: OnProgress | None = None, **filter: Unpack[FilterKeys]
     ) -> int:
         """Writes matching jobs to a .jsonl, .csv or .parquet file, and returns how many."""
-        from afterwork.transfer.exporting import export
+        from afterwork.transfer.export import export
 
         return export(Search(self._context, self._tiers, parse_filter(**filter)), path, on_progress)
 
@@ -208,7 +208,7 @@ class Jobs:
         on_progress: OnProgress | None = None,
     ) -> ImportResult:
         """Adds the finished jobs of an export, or of another system's history. Doing it twice adds nothing."""
-        from afterwork.transfer.importing import Import
+        from afterwork.transfer.import_ import Import
         from afterwork.transfer.parsing import ImportOptions
 
         options = ImportOptions(queue, columns or {}, date_order)
@@ -230,13 +230,13 @@ class Jobs:
         return Search(self._context, self._tiers, wanted, newest_first=newest_first, after=start, keyring=keyring)
 
     def _cancel(self, ids: builtins.list[str]) -> tuple[int, int]:
-        return self._context.db.write(lambda tx: settling.cancel(tx, ids, self._context.clock.micros()))
+        return self._context.db.write(lambda tx: lifecycle.cancel(tx, ids, self._context.clock.micros()))
 
     def _result_of(self, job: Job) -> Any:
         if job.status != Status.COMPLETED:
             raise JobFailed(f"Job {job.id} ended as {job.status}" + (f": {job.error}" if job.error else "."))
         if job.locked:
-            self._context.keyring.decrypt(reader.get(self._context, self._tiers, str(job.id)).record)
+            self._context.keyring.decrypt(get(self._context, self._tiers, str(job.id)).record)
         return job.result
 
 

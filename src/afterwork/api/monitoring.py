@@ -3,17 +3,17 @@
 import logging
 from uuid import UUID
 
-from afterwork.archive import lag, retention
+from afterwork.api.queues import Queues
+from afterwork.archive.retention import lag
 from afterwork.context import Context
 from afterwork.context.oplog import LEVELS, SOURCES, Source
+from afterwork.model.async_wrappers import twin
 from afterwork.model.durations import Duration, parse_duration, roughly
 from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import MINUTE, Instant, span, to_micros
-from afterwork.model.reports import ActivityPoint, DurationBucket, Lag, LogEntry, SystemStatus
+from afterwork.model.results import ActivityPoint, DurationBucket, Lag, LogEntry, SystemStatus
 from afterwork.model.text import check_choice, check_int
-from afterwork.model.twins import twin
-from afterwork.queue.controls import Queues
 from afterwork.store import activity, logs, workers
 
 # Seconds. Vacuum cannot remove the queue's dead rows while an older transaction is open.
@@ -28,7 +28,7 @@ class Monitor:
         """Unhealthy when retention is behind by more than `max_lag`, or its last pass failed."""
         context, allowed = self._context, parse_duration(max_lag, "max_lag").total_seconds()
         alive, last_pass, oldest = context.db.read(
-            lambda tx: (workers.alive(tx), retention.last_pass(tx), tx.dialect.oldest_transaction(tx))
+            lambda tx: (workers.alive(tx), last_pass(tx), tx.dialect.oldest_transaction(tx))
         )
         queues = Queues(context).list()
         lags = lag.measure(context) if context.db.identity.role == "queue" else []

@@ -8,9 +8,10 @@ from uuid import UUID
 
 import msgspec
 
-from afterwork.archive.search import Search
+from afterwork.archive.query.search import Search
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
+from afterwork.model.async_wrappers import twin
 from afterwork.model.errors import Conflict, InvalidInput, NotFound
 from afterwork.model.filter import Filter
 from afterwork.model.instants import Instant, to_datetime, to_micros
@@ -19,9 +20,8 @@ from afterwork.model.keyring import Keyring
 from afterwork.model.record import Record
 from afterwork.model.schedule import Definition, Schedule
 from afterwork.model.text import check_choice
-from afterwork.model.twins import twin
-from afterwork.queue.scheduler import Scheduler, define, schedule_tag
 from afterwork.queue.task import Task
+from afterwork.schedules.scheduler import Scheduler, define, schedule_tag
 from afterwork.store import schedules
 from afterwork.store.schedules import Row
 

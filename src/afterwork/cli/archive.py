@@ -34,12 +34,12 @@ from afterwork.cli.output import (
     table,
     text_of,
 )
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model.errors import AfterworkError, InvalidInput
 from afterwork.model.filter import FilterKeys
 from afterwork.model.ids import parse_id
 from afterwork.model.job import FINAL_STATUSES
-from afterwork.model.policy import ArchivalConfig, ArchivalPolicy
-from afterwork.model.reports import ArchiveResult
+from afterwork.model.results import ArchiveResult
 from afterwork.model.text import size_text
 
 commands = group()

@@ -16,8 +16,8 @@ from afterwork.cli.job_view import show_job
 from afterwork.cli.options import command, group
 from afterwork.cli.output import jobs_text, say, table
 from afterwork.cli.web import LOOPBACK, Port, Server
+from afterwork.config.policy import ArchivalPolicy
 from afterwork.model.durations import roughly
-from afterwork.model.policy import ArchivalPolicy
 from afterwork.model.text import size_text
 
 commands = group()

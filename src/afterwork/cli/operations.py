@@ -11,10 +11,10 @@ from afterwork.cli.options import TABLE, Format, Limit, RowsFormat, command, gro
 from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, report, say, table, text_of
 from afterwork.context.oplog import LEVELS
 from afterwork.model.durations import roughly
-from afterwork.model.reports import QueueInfo
+from afterwork.model.results import QueueInfo
 from afterwork.model.text import check_choice, for_terminal
 from afterwork.worker.options import DEFAULT_CONCURRENCY
-from afterwork.worker.running import outside_encrypted_jobs
+from afterwork.worker.running_job import outside_encrypted_jobs
 
 commands, queues, schedules = group(), group(), group()
 commands.add_typer(queues, name="queues", help="List, pause, resume and limit queues.")

@@ -16,7 +16,7 @@ import typer
 from rich.cells import cell_len
 
 from afterwork.model.durations import roughly
-from afterwork.model.reports import OnProgress
+from afterwork.model.results import OnProgress
 from afterwork.model.text import for_spreadsheet, for_terminal
 
 TABLE_LIMIT = 100

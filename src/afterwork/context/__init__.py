@@ -3,10 +3,10 @@
 import getpass
 import os
 
+from afterwork.config.settings import Settings
 from afterwork.context.oplog import OperationalLog
 from afterwork.model.instants import Clock
 from afterwork.model.keyring import Keyring
-from afterwork.model.settings import Settings
 from afterwork.model.text import check_name
 from afterwork.store.database import Database
 

@@ -9,7 +9,7 @@ from afterwork.app import App
 from afterwork.model.durations import Duration
 from afterwork.model.errors import needs_extra
 from afterwork.model.job import Outcome
-from afterwork.model.reports import DurationBucket, QueueInfo, SystemStatus, Usage
+from afterwork.model.results import DurationBucket, QueueInfo, SystemStatus, Usage
 from afterwork.store.activity import BUCKETS
 
 with needs_extra("metrics", "The Prometheus collector"):

@@ -13,7 +13,7 @@ from afterwork.model.instants import Instant, span, to_micros
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.record import DEFAULT_MAX_ATTEMPTS, MAX_ATTEMPTS
 from afterwork.model.text import check_bool, check_int, check_name, check_queue, check_tags
-from afterwork.queue.retries import Backoff, BackoffChoice, Delay, parse_backoff
+from afterwork.queue.backoff import Backoff, BackoffChoice, Delay, parse_backoff
 
 _MAX_UNIQUE_KEY = 1000
 

@@ -19,7 +19,7 @@ from afterwork.model.record import Record, to_job
 from afterwork.model.text import check_name
 from afterwork.queue import tracing
 from afterwork.queue.arguments import Arguments
-from afterwork.queue.enqueuer import Enqueuer
+from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import Options, UsingKeys, using_options
 
 P = ParamSpec("P")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import delete, func, select
 
 from afterwork.model.instants import MINUTE, to_datetime
-from afterwork.model.reports import ActivityPoint, DurationBucket
+from afterwork.model.results import ActivityPoint, DurationBucket
 from afterwork.store.tables import activity
 from afterwork.store.transaction import Tx
 

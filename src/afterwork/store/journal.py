@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 
 from afterwork.model.ids import new_id
 from afterwork.model.instants import to_datetime
-from afterwork.model.reports import JournalEntry
+from afterwork.model.results import JournalEntry
 from afterwork.store.tables import journal
 from afterwork.store.transaction import Tx
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import BigInteger, ColumnElement, Integer, Table, and_, cast, false, func, literal, or_, select, true
 
+from afterwork.archive.format.bloom import Probe, tag_probes, value_probes
 from afterwork.model.filter import Filter
 from afterwork.model.ids import hour_range, id_fingerprints
 from afterwork.model.job import SCHEDULES_QUEUE, Outcome, Status
 from afterwork.model.record import AttemptRecord, Record, decode_record
 from afterwork.model.segment import Segment
-from afterwork.model.sieves import Probe, tag_probes, value_probes
 from afterwork.store import catalog
-from afterwork.store.batches import is_cut_short, read_bounded, select_bounded
+from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bounded
 from afterwork.store.tables import State, erased, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
 

@@ -3,7 +3,7 @@
 import msgspec
 from sqlalchemy import delete, select
 
-from afterwork.model.reports import WorkerInfo
+from afterwork.model.results import WorkerInfo
 from afterwork.store.tables import workers
 from afterwork.store.transaction import Tx
 

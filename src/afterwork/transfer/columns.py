@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from afterwork.archive.flat import COLUMNS
+from afterwork.archive.format.columns import COLUMNS
 from afterwork.model.errors import InvalidInput, unknown_name
 
 REQUIRED = ("id", "task", "status", "finished_at")

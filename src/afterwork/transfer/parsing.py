@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from afterwork.archive.flat import COLUMNS, check_format, unflatten
-from afterwork.archive.sealing import Stamp
+from afterwork.archive.format.columns import COLUMNS, check_format, unflatten
+from afterwork.archive.format.segment import Stamp
 from afterwork.model.errors import InvalidInput, unknown_name
 from afterwork.model.ids import derived_id, parse_id
 from afterwork.model.instants import SECOND, DateOrder, to_datetime, to_micros
@@ -20,7 +20,7 @@ from afterwork.model.job import MAX_PRIORITY, Outcome, Reason, Status
 from afterwork.model.record import MAX_ATTEMPTS, MAX_ERROR, MAX_TRACEBACK, NULL, AttemptRecord, LogRecord, Record
 from afterwork.model.text import as_word, check_choice, check_int, check_name, check_queue, check_tags, storable
 from afterwork.model.values import encode_value
-from afterwork.transfer.sources import Row
+from afterwork.transfer.files import Row
 
 _STATUSES = {status.value: status.value for status in Status} | {
     word: status

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from afterwork.app import App
 from afterwork.model.errors import InvalidInput, NotFound, unknown_name
 from afterwork.model.job import Job
-from afterwork.model.reports import QueueInfo
+from afterwork.model.results import QueueInfo
 from afterwork.model.schedule import Schedule
 from afterwork.web.commands import Body
 from afterwork.web.credentials import User

@@ -11,9 +11,9 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from afterwork.app import App
+from afterwork.web.access import Gate
 from afterwork.web.api import archive, controls, jobs, monitoring
 from afterwork.web.credentials import Authenticate, Tokens
-from afterwork.web.gate import Gate
 from afterwork.web.operations import Operations
 from afterwork.web.pages import archive as archive_pages
 from afterwork.web.pages import bulk, login, overview, records

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from afterwork.app import App
-from afterwork.model import reports
-from afterwork.model.policy import ArchivalConfig, ArchivalPolicy
-from afterwork.model.reports import OnProgress
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.model import results
+from afterwork.model.results import OnProgress
 from afterwork.web.filters import FilterBody
 
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.IGNORECASE)
@@ -59,7 +59,7 @@ class RunArchival(Command):
     policy: Policy | None = None
     config: Config | None = None
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> reports.ArchiveResult:
+    def run(self, app: App, by: str, on_progress: OnProgress) -> results.ArchiveResult:
         return app.archive.run(
             policy=ArchivalPolicy(**self.policy.given()) if self.policy else None,
             config=ArchivalConfig(**self.config.given()) if self.config else None,
@@ -84,7 +84,7 @@ class Purge(Command):
             raise ValueError("older_than must be an RFC 3339 instant, such as 2025-03-01T00:00:00Z.")
         return text
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> reports.PurgeResult:
+    def run(self, app: App, by: str, on_progress: OnProgress) -> results.PurgeResult:
         return app.archive.purge(
             before=self.older_than,
             queue=self.queue,
@@ -100,7 +100,7 @@ class Retry(Command):
     filter: FilterBody
     rate: str | None = Field(default=None, description="Spreads the jobs out.", examples=["5/s"])
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> reports.RetryResult:
+    def run(self, app: App, by: str, on_progress: OnProgress) -> results.RetryResult:
         keys = self.filter.as_keys()
         return app.jobs.retry_matching(rate=self.rate, dry_run=self.dry_run, by=by, on_progress=on_progress, **keys)
 
@@ -109,7 +109,7 @@ class Cancel(Command):
     kind = "cancel"
     filter: FilterBody
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> reports.CancelResult:
+    def run(self, app: App, by: str, on_progress: OnProgress) -> results.CancelResult:
         return app.jobs.cancel_matching(dry_run=self.dry_run, **self.filter.as_keys())
 
 
@@ -119,7 +119,7 @@ class Erase(Command):
     redact: bool = Field(default=False, description="Blank the contents, and keep the record that the job ran.")
     reason: str | None = Field(default=None, description="For the journal. Leave personal data out of it.")
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> reports.EraseResult:
+    def run(self, app: App, by: str, on_progress: OnProgress) -> results.EraseResult:
         keys = self.filter.as_keys()
         return app.jobs.erase(
             redact=self.redact, reason=self.reason, dry_run=self.dry_run, by=by, on_progress=on_progress, **keys

@@ -18,8 +18,8 @@ from afterwork.model.record import MAX_ERROR, MAX_TRACEBACK, AttemptRecord, Reco
 from afterwork.model.text import storable
 from afterwork.model.values import encode_value
 from afterwork.queue import tracing
-from afterwork.queue.retries import Backoff, Retry
-from afterwork.worker.running import RunningJob, current
+from afterwork.queue.backoff import Backoff, Retry
+from afterwork.worker.running_job import RunningJob, current
 
 Hook = Callable[[RunningJob], AbstractContextManager[Any]]
 

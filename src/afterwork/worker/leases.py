@@ -11,11 +11,11 @@ from afterwork.model.errors import DatabaseError
 from afterwork.model.instants import SECOND
 from afterwork.model.job import Outcome
 from afterwork.model.record import AttemptRecord
-from afterwork.queue.settling import Settlement, settle_in
+from afterwork.queue.lifecycle import Settlement, settle_in
 from afterwork.store import claims
 from afterwork.store.claims import Lapsed
 from afterwork.store.transaction import Tx
-from afterwork.worker.holdings import Holdings
+from afterwork.worker.state import Holdings
 
 # A job that has waited this long for a slot goes back, for a worker that can start it.
 _LONGEST_WAIT = 0.2

@@ -12,9 +12,9 @@ from afterwork.context import Context
 from afterwork.model.errors import DatabaseError, DatabaseTimeout, RowRefused
 from afterwork.model.instants import to_datetime
 from afterwork.model.record import NULL, Record
-from afterwork.queue.settling import Settlement, settle
+from afterwork.queue.lifecycle import Settlement, settle
 from afterwork.store import activity
-from afterwork.worker.holdings import Holdings
+from afterwork.worker.state import Holdings
 
 _LARGEST_BATCH = 2000
 _IDLE = 60.0

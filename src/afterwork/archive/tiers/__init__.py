@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from afterwork.archive import codec
+from afterwork.archive.format import codec
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.database import ArchiveDatabase, LocalTier
 from afterwork.context import Context

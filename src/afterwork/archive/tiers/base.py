@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from afterwork.archive.sealing import Sealed
+from afterwork.archive.format.segment import Sealed
 from afterwork.model.errors import SegmentMissing, TierUnavailable
 from afterwork.model.segment import Segment
 

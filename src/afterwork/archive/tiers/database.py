@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-from afterwork.archive.sealing import Sealed
+from afterwork.archive.format.segment import Sealed
 from afterwork.archive.tiers.base import Tier
 from afterwork.model.errors import ConfigError, DatabaseError
 from afterwork.model.job import LOCAL

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from afterwork.archive import arrow, codec
-from afterwork.archive.flat import FLAT_FORMAT, check_format, flatten, unflatten
-from afterwork.archive.sealing import Sealed, Stamp, line_under
+from afterwork.archive.format import codec, parquet
+from afterwork.archive.format.columns import FLAT_FORMAT, check_format, flatten, unflatten
+from afterwork.archive.format.segment import Sealed, Stamp, line_under
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.files import place_for
 from afterwork.model.errors import AfterworkError, SegmentDamaged
@@ -87,11 +87,11 @@ class ParquetTier(Tier):
 
     def _build(self, file: IO[bytes], name: str, segments: Iterable[Sealed]) -> list[Segment]:
         headers: list[Segment] = []
-        with arrow.open_writer(file) as writer:
+        with parquet.open_writer(file) as writer:
             for header, _, body in segments:
                 records = map(decode_record, codec.decompress(header, body).splitlines())
                 start = file.tell()
-                arrow.write_row_group(writer, [flatten(one, Stamp.of(header, one)) for one in records])
+                parquet.write_row_group(writer, [flatten(one, Stamp.of(header, one)) for one in records])
                 place = {"tier": self.name, "object": name, "part": len(headers)}
                 headers.append(replace(header, codec="parquet", stored_bytes=file.tell() - start, **place))
             writer.add_key_value_metadata({_HEADERS_KEY: msgspec.json.encode(headers)})
@@ -105,7 +105,7 @@ class ParquetTier(Tier):
                 raise ValueError("its row group is over the size limit")
             with self._place.open(header.object) as file:
                 reader = pq.ParquetFile(file, metadata=footer, pre_buffer=True, page_checksum_verification=True)
-                rows = arrow.to_rows(reader.read_row_group(header.part, use_threads=False))
+                rows = parquet.to_rows(reader.read_row_group(header.part, use_threads=False))
             latest = Stamp(header.archived_at, header.reason, header.archived_by)
             lines = [line_under(latest, record, stamp or latest) for record, stamp in map(unflatten, rows)]
         except FileNotFoundError:

@@ -8,7 +8,7 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
 from afterwork.contrib.django.forking import sqlite_gate
-from afterwork.worker.running import RunningJob
+from afterwork.worker.running_job import RunningJob
 
 
 def around_sync_job(job: RunningJob) -> AbstractContextManager[None]:

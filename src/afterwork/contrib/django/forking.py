@@ -12,7 +12,7 @@ from django.db.backends.signals import connection_created
 # At-fork hooks run last one first, and the queue's own must not hold up heartbeats while the gate here waits.
 import afterwork.store.dialects.sqlite  # noqa: F401
 from afterwork.contrib.django.databases import is_in_memory
-from afterwork.worker.running import current
+from afterwork.worker.running_job import current
 
 
 class _Inheritance:

@@ -17,8 +17,8 @@ from afterwork.contrib.django.results import as_enqueued, to_result
 from afterwork.contrib.django.tasks_api import TaskContext, TaskResult, normalize_json, signals
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import Attempt, Outcome, Status
-from afterwork.queue.retries import Fail
-from afterwork.worker.running import current_job
+from afterwork.queue.backoff import Fail
+from afterwork.worker.running_job import current_job
 
 
 def runner_of(name: str, alias: str) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from afterwork.model.errors import (
 )
 from afterwork.model.record import id_of_line
 from afterwork.model.text import MAX_QUEUE_LENGTH
-from afterwork.store.batches import read_bounded, select_bounded
+from afterwork.store.bounded_reads import read_bounded, select_bounded
 from afterwork.store.dialects.base import Dialect, Mode, Names, Take, upsert_changes
 from afterwork.store.transaction import Params, Tx
 

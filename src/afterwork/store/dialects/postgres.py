@@ -24,7 +24,7 @@ from afterwork.model.errors import (
     RowRefused,
 )
 from afterwork.store import tables
-from afterwork.store.batches import bounded_addresses
+from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import Compiled, Dialect, Mode, Take, on_conflict
 from afterwork.store.transaction import Params, Tx
 

@@ -36,7 +36,7 @@ from afterwork.model.errors import (
     NotMigrated,
     RowRefused,
 )
-from afterwork.store.batches import bounded_addresses
+from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import Dialect, Mode, Take, on_conflict
 from afterwork.store.transaction import Params, Tx
 

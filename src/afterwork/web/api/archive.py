@@ -7,7 +7,7 @@ from fastapi import Query, Request
 
 from afterwork.model.errors import InvalidInput
 from afterwork.model.job import Job
-from afterwork.model.reports import ArchiveResult, ArchiveStats, JournalEntry, Life, PurgeResult
+from afterwork.model.results import ArchiveResult, ArchiveStats, JournalEntry, Life, PurgeResult
 from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
 from afterwork.web.commands import Purge, RunArchival
 from afterwork.web.replies import Json

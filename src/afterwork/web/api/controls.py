@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from afterwork.model.reports import Hold, QueueInfo
+from afterwork.model.results import Hold, QueueInfo
 from afterwork.model.schedule import Schedule
 from afterwork.web import actions
 from afterwork.web.api.routing import Items, Limit, Offset, router

@@ -7,7 +7,7 @@ from fastapi import Query, Request
 from fastapi.responses import FileResponse
 
 from afterwork.model.job import Job
-from afterwork.model.reports import CancelResult, EraseResult, Group, RetryResult
+from afterwork.model.results import CancelResult, EraseResult, Group, RetryResult
 from afterwork.web import actions
 from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
 from afterwork.web.commands import Cancel, Erase, Retry

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import QueryParams
 
+from afterwork.config.settings import TierSettings
 from afterwork.model.job import LOCAL
-from afterwork.model.reports import ArchiveStats, Lag, Usage
-from afterwork.model.settings import TierSettings
+from afterwork.model.results import ArchiveStats, Lag, Usage
 from afterwork.web.filters import FilterQuery
 from afterwork.web.pages.forms import Asked, Form, read
 from afterwork.web.pages.rendering import go_to, render

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
-from afterwork.model.reports import QueueInfo
+from afterwork.model.results import QueueInfo
 from afterwork.web import actions
 from afterwork.web.pages.charts import RANGES, Chart, chart_of
 from afterwork.web.pages.forms import Form, read

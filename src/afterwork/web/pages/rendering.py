@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from afterwork.model.durations import format_duration, roughly
 from afterwork.model.job import FINAL_STATUSES, Status
 from afterwork.model.text import for_terminal, size_text
-from afterwork.queue.scheduler import schedule_tag
+from afterwork.schedules.scheduler import schedule_tag
 from afterwork.web.pages import wording
 from afterwork.web.site import CSRF_COOKIE, CSRF_KEY, SESSION_COOKIE, USER_KEY, prefix_of, set_cookie, site_of
 

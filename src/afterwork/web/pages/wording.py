@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from afterwork.model.durations import roughly
-from afterwork.model.reports import Life
+from afterwork.model.results import Life
 
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _JSON_TOKEN = re.compile(

@@ -1,0 +1,1 @@
+"""Everything that destroys jobs, and what guards against it."""

@@ -1,0 +1,101 @@
+"""Erases or redacts the jobs that match a filter, in every tier."""
+
+from collections import Counter
+from collections.abc import Sequence
+from uuid import UUID
+
+from afterwork.archive.deletion import removal
+from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.query.get import Hit
+from afterwork.archive.query.search import Search, in_batches
+from afterwork.archive.retention.garbage import collect
+from afterwork.archive.tiers import Tiers
+from afterwork.context import Context
+from afterwork.model.errors import AfterworkError
+from afterwork.model.filter import Filter
+from afterwork.model.record import redact
+from afterwork.model.results import EraseResult, OnProgress
+from afterwork.model.segment import Segment
+from afterwork.store import guards, journal, schedules
+from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
+
+
+class Erasure:
+    def __init__(
+        self,
+        context: Context,
+        tiers: Tiers,
+        wanted: Filter,
+        *,
+        redacting: bool,
+        dry_run: bool,
+        by: str,
+        reason: str | None,
+    ) -> None:
+        context.db.require_queue("erase")
+        self._context = context
+        self._tiers = tiers
+        self._gate = Gate(context)
+        action = "redact" if redacting else "erase"
+        self._operation = Operation(action, by, self._gate.now, wanted.queue, reason, {"filter": wanted.outline()})
+        self._search = Search(context, tiers, wanted, with_schedules=True, on_unread=self._note_unread)
+        self._kept: Counter[str] = Counter()
+        self._copies: Counter[tuple[str, str]] = Counter()  # erased jobs, by the object that still has their bytes
+        self._result = EraseResult(UUID(self._operation.id), dry_run, redacting)
+
+    def run(self, on_progress: OnProgress | None = None) -> EraseResult:
+        context, result, search = self._context, self._result, self._search
+        for hits in in_batches(search):
+            removal.until_taken(context, self._tiers, hits, self._erase, lambda hit: search.matches(hit.record))
+            if on_progress:
+                on_progress(result.erased, 0)
+        # An active schedule would go on making jobs from its arguments.
+        result.unfinished += sum(search.matches(row.definition.template) for row in context.db.read(schedules.active))
+        if not result.dry_run:
+            context.db.write(lambda tx: journal.record(tx, self._operation))
+            self._delete_old_objects()
+        result.unreadable = search.unreadable
+        result.kept, result.kept_because = self._kept.total(), dict(self._kept)
+        result.complete = not (
+            result.kept or result.unfinished or result.unreachable or result.unreadable or result.errors
+        )
+        return result
+
+    def _erase(self, hits: Sequence[Hit]) -> list[Hit]:
+        result = self._result
+        ended = [hit for hit in hits if hit.record.finished_at is not None]
+        result.unfinished += len(hits) - len(ended)
+        ended = [hit for hit in ended if not (result.redact and hit.record.redacted)]
+        if result.dry_run:
+            objections = [self._gate.objection(hit.record, redacting=result.redact) for hit in ended]
+            self._kept.update(filter(None, objections))
+            result.erased += objections.count(None)
+            return []
+        taken, kept = self._gate.destroy_jobs(self._operation, ended, redacting=result.redact, then=self._after_taking)
+        result.erased += len(taken)
+        self._kept.update(kept.values())
+        self._copies.update((hit.segment.tier, hit.segment.object) for hit in taken if hit.segment)
+        return [hit for hit in removal.not_among(ended, taken) if hit.record.id not in kept]
+
+    def _after_taking(self, tx: Tx, taken: list[Hit]) -> None:
+        guards.remember_erased(tx, [hit.record.id for hit in taken])
+        if self._result.redact:
+            removal.put_back(tx, [(hit, redact(hit.record)) for hit in taken], self._context.archival)
+
+    def _delete_old_objects(self) -> None:
+        # All garbage, since any old copy of a segment may hold one of these jobs.
+        left, result = collect(self._context, self._tiers), self._result
+        stuck = sum(self._copies[place] for place in left.objects)
+        result.erased -= stuck
+        result.unreachable += stuck
+        for error in left.errors or (["Some old objects are in use; run the erasure again."] if left.objects else []):
+            self._note_error(error)
+
+    def _note_unread(self, segment: Segment, error: AfterworkError) -> None:
+        self._result.unreachable += segment.jobs
+        self._note_error(str(error))
+
+    def _note_error(self, error: str) -> None:
+        if error not in self._result.errors:
+            self._result.errors.append(error)

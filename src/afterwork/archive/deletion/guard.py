@@ -1,0 +1,130 @@
+"""The one gate in front of every path that destroys jobs. It checks holds and floors, and journals."""
+
+from collections.abc import Callable, Sequence
+
+from afterwork.archive.deletion import removal
+from afterwork.archive.deletion.floors import floor_of, spared_with_configured, with_configured
+from afterwork.archive.query.get import Hit
+from afterwork.context import Context
+from afterwork.model.errors import MissingKey
+from afterwork.model.filter import Filter
+from afterwork.model.job import SCHEDULES_QUEUE
+from afterwork.model.record import Record
+from afterwork.model.segment import Segment
+from afterwork.store import catalog, guards, journal, lookup
+from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
+
+
+class _RulesChanged(Exception):
+    pass
+
+
+class Gate:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._load()
+
+    def _load(self) -> None:
+        database = self._context.db
+        self._epoch, holds, floors, spared = database.snapshot(
+            lambda tx: (guards.epoch(tx), guards.read_holds(tx), guards.read_floors(tx), guards.read_spared(tx))
+        )
+        self._holds = [hold.filter for hold in holds]
+        self._floors = with_configured(self._context, floors)
+        self._spared = spared_with_configured(self._context, spared)
+        self.now = database.now()
+
+    def floor(self, queue: str) -> int:
+        return floor_of(self._floors, queue)
+
+    def spares(self, queue: str) -> bool:
+        """Whether the queue's `delete_after` is written as "never", which binds purges but not erasures."""
+        return self._spared.get(queue, self._spared.get(guards.ALL_QUEUES, False))
+
+    def may_hold(self, queue: str) -> bool:
+        return any(hold.queue in (None, queue) for hold in self._holds)
+
+    def objection(self, record: Record, *, redacting: bool = False) -> str | None:
+        """Why a finished job must stay: "hold", "floor", or None."""
+        if any(self._covers(hold, record) for hold in self._holds):
+            return "hold"
+        return "floor" if not redacting and self._under_floor(record.queue, record.finished_at or 0) else None
+
+    def holds_as_finished(self, record: Record) -> bool:
+        """Whether a hold covers the job by how or when it ended, which running it again would change."""
+        return any(
+            (hold.status or hold.finished_before is not None) and self._covers(hold, record) for hold in self._holds
+        )
+
+    def cleared(self, segments: Sequence[Segment]) -> dict[str, Segment]:
+        """The segments, by id, of which the catalog alone shows that every job may go."""
+        cleared = {one.id: one for one in segments if not self._under_floor(one.queue, one.finished_max)}
+        for hold in self._holds if cleared else ():
+            for held in self._context.db.read(lambda tx: lookup.may_match(tx, hold, cleared)):  # noqa: B023
+                del cleared[held]
+        return cleared
+
+    def floor_keeps(self, segment: Segment) -> bool:
+        return self._under_floor(segment.queue, segment.finished_min)
+
+    def destroy_segments(self, operation: Operation, segments: Sequence[Segment]) -> list[Segment]:
+        """Drops those that are unchanged and that the gate clears, and returns them."""
+
+        def work(tx: Tx) -> list[Segment]:
+            self._pin(tx)
+            versions = catalog.versions(tx, cleared, lock=True) if cleared else {}
+            dropped = [segment for segment in cleared.values() if versions.get(segment.id) == segment.version]
+            removal.drop(tx, dropped)
+            if dropped:
+                jobs = sum(segment.jobs for segment in dropped if segment.queue != SCHEDULES_QUEUE)
+                journal.record(tx, operation, jobs, sum(segment.stored_bytes for segment in dropped))
+            return dropped
+
+        while True:
+            cleared = self.cleared(segments)
+            try:
+                return self._context.db.write(work)
+            except _RulesChanged:
+                self._load()
+
+    def destroy_jobs(
+        self,
+        operation: Operation,
+        hits: Sequence[Hit],
+        *,
+        redacting: bool = False,
+        then: Callable[[Tx, list[Hit]], None] = lambda tx, taken: None,
+    ) -> tuple[list[Hit], dict[str, str]]:
+        """Returns the jobs taken, and the objection to each that stays. Any others had moved."""
+
+        def work(tx: Tx) -> list[Hit]:
+            self._pin(tx)
+            taken = removal.take(tx, allowed)
+            if taken:
+                then(tx, taken)
+                journal.record(tx, operation, sum(hit.record.queue != SCHEDULES_QUEUE for hit in taken))
+            return taken
+
+        while True:
+            kept = {hit.record.id: why for hit in hits if (why := self.objection(hit.record, redacting=redacting))}
+            allowed = [hit for hit in hits if hit.record.id not in kept]
+            try:
+                return self._context.db.write(work) if allowed else [], kept
+            except _RulesChanged:
+                self._load()
+
+    def _pin(self, tx: Tx) -> None:
+        if guards.epoch(tx, pin=True) != self._epoch:
+            raise _RulesChanged
+
+    def _under_floor(self, queue: str, finished_at: int) -> bool:
+        return bool(floor := self.floor(queue)) and finished_at > self.now - floor
+
+    def _covers(self, hold: Filter, record: Record) -> bool:
+        if not hold.matches_labels(record):
+            return False
+        try:
+            return not hold.reads_contents or hold.matches_contents(self._context.keyring.decrypt(record))
+        except MissingKey:
+            return True  # what cannot be read cannot be shown to be free of the hold

@@ -1,0 +1,1 @@
+"""How archived jobs are stored."""

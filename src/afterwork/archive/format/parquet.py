@@ -1,0 +1,57 @@
+"""Flat rows as Parquet."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from afterwork.archive.format.columns import COLUMNS, check_format
+from afterwork.model.errors import InvalidInput
+
+
+def _schema(time: Any) -> Any:
+    text = pa.string()
+    line = pa.struct({"at": time, "level": text, "logger": text, "message": text})
+    attempt = pa.struct(
+        {"number": pa.int32(), "worker": text, "started_at": time, "finished_at": time}
+        | {"outcome": text, "error": text, "traceback": text, "logs": pa.list_(line), "result": text}
+    )
+    kinds = {"text": text, "json": text, "time": time, "int": pa.int32(), "bool": pa.bool_()}
+    kinds |= {"texts": pa.list_(text), "attempts": pa.list_(attempt)}
+    return pa.schema({name: kinds[kind] for name, kind in COLUMNS.items()})
+
+
+_STORED = _schema(pa.timestamp("us", "UTC"))
+_IN_MICROSECONDS = _schema(pa.int64())
+
+
+def open_writer(file: Any) -> Any:
+    return pq.ParquetWriter(
+        file,
+        _STORED,
+        compression="zstd",
+        write_page_checksum=True,
+        # Statistics would copy payloads into the footer, which every reader has to load.
+        write_statistics=["id", "queue", "task", "status", "created_at", "finished_at", "archived_at"],
+    )
+
+
+def write_row_group(writer: Any, rows: Sequence[dict[str, Any]]) -> None:
+    writer.write_table(pa.Table.from_pylist(rows, _STORED), row_group_size=len(rows))
+
+
+def read_file(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            for part in range(file.num_row_groups):
+                table = file.read_row_group(part)
+                check_format(max(table["afterwork_format"].to_pylist(), default=0))
+                yield from to_rows(table)
+    except (KeyError, TypeError, pa.ArrowException) as error:
+        raise InvalidInput(f"it is not a whole Parquet export of Afterwork ({error}).") from None
+
+
+def to_rows(table: Any) -> list[dict[str, Any]]:
+    return table.select(list(COLUMNS)).cast(_IN_MICROSECONDS).to_pylist()  # type: ignore[no-any-return]

@@ -1,0 +1,136 @@
+"""Makes segments out of records."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from afterwork.archive.format import codec
+from afterwork.archive.format.bloom import tag_sieve
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.model.errors import SegmentDamaged, VerificationFailed
+from afterwork.model.ids import new_id
+from afterwork.model.instants import DAY, month_of
+from afterwork.model.job import LOCAL
+from afterwork.model.record import Record, encode_record
+from afterwork.model.segment import Segment, Signposts, locators_for
+from afterwork.store import catalog
+from afterwork.store.transaction import Tx
+
+
+class Stamp(NamedTuple):
+    """When, why and by whom a job was archived."""
+
+    at: int
+    reason: str
+    by: str
+
+    @classmethod
+    def of(cls, segment: Segment, record: Record) -> "Stamp":
+        return cls(segment.archived_at_of(record), segment.reason, record.archived_by or segment.archived_by)
+
+
+class Sealed(NamedTuple):
+    header: Segment
+    signposts: Signposts
+    body: bytes
+
+
+class _Labels(Struct, gc=False):
+    id: str
+    created_at: int
+    finished_at: int
+    tags: tuple[str, ...] = ()
+    key_id: str | None = None
+
+
+_decode_labels = msgspec.json.Decoder(_Labels).decode_lines
+
+UNCOMPRESSED = ArchivalConfig(compression="none")
+
+
+def config_for(policy: ArchivalPolicy, config: ArchivalConfig) -> ArchivalConfig:
+    return config if policy.compress else UNCOMPRESSED.over(config)
+
+
+def seal(lines: list[bytes], queue: str, status: str, stamp: Stamp, config: ArchivalConfig) -> Sealed:
+    """A local segment of these records, which are of one queue, status and month."""
+    plain = b"\n".join([*sorted(lines), b""])
+    try:
+        labels = _decode_labels(plain)
+    except msgspec.DecodeError as error:
+        raise VerificationFailed(f"A finished job of queue {queue} is damaged, so nothing moved: {error}.") from None
+    created, ended = [label.created_at for label in labels], [label.finished_at for label in labels]
+    name, body = codec.compress(plain, config)
+    segment_id = new_id()
+    header = Segment(
+        id=segment_id,
+        queue=queue,
+        status=status,
+        jobs=len(lines),
+        created_min=min(created),
+        created_max=max(created),
+        finished_min=min(ended),
+        finished_max=max(ended),
+        archived_min=stamp.at,
+        archived_at=stamp.at,
+        reason=stamp.reason,
+        archived_by=stamp.by,
+        original_bytes=len(plain),
+        stored_bytes=len(body),
+        codec=name,
+        checksum=codec.checksum(plain),
+        encrypted=sum([label.key_id is not None for label in labels]),
+        tier=LOCAL,
+        object=segment_id,
+    )
+    if len(labels) != len(lines) or (config.verify_compression and not _round_trips(header, body, plain)):
+        raise VerificationFailed(f"A {name} body for queue {queue} did not read back whole, so nothing moved.")
+    return Sealed(header, _signposts(header, labels), body)
+
+
+def signposts_for(header: Segment, plain: bytes) -> Signposts:
+    return _signposts(header, _decode_labels(plain))
+
+
+def _signposts(header: Segment, labels: list[_Labels]) -> Signposts:
+    return Signposts(
+        locators_for(header.id, [label.id for label in labels]),
+        tag_sieve({tag for label in labels for tag in label.tags}),
+    )
+
+
+def reseal(entries: Sequence[tuple[Record, Stamp]], config: ArchivalConfig) -> Sealed:
+    """One segment of jobs that were archived before. Each keeps its own stamp."""
+    first, latest = entries[0][0], max(stamp for _, stamp in entries)
+    lines = [line_under(latest, record, stamp) for record, stamp in entries]
+    sealed = seal(lines, first.queue, first.status, latest, config)
+    sealed.header.archived_min = min(stamp.at for _, stamp in entries)
+    return sealed
+
+
+def reseal_all(entries: Iterable[tuple[Record, Stamp]], config: ArchivalConfig) -> Iterator[Sealed]:
+    groups: dict[object, list[tuple[Record, Stamp]]] = {}
+    for record, stamp in entries:
+        key = (record.queue, record.status, stamp.reason, stamp.at // DAY, month_of(record.finished_at or 0))
+        groups.setdefault(key, []).append((record, stamp))
+    return (reseal(group, config) for group in groups.values())
+
+
+def line_under(header: Stamp, record: Record, stamp: Stamp) -> bytes:
+    at, by = None if stamp.at == header.at else stamp.at, None if stamp.by == header.by else stamp.by
+    return encode_record(replace(record, archived_at=at, archived_by=by))
+
+
+def store_locally(tx: Tx, sealed: Sealed) -> None:
+    catalog.add(tx, [(sealed.header, sealed.signposts)])
+    catalog.add_body(tx, sealed.header.id, sealed.body)
+
+
+def _round_trips(header: Segment, body: bytes, plain: bytes) -> bool:
+    try:
+        return codec.decompress(header, body) == plain
+    except SegmentDamaged:
+        return False

@@ -1,0 +1,1 @@
+"""Checks and repairs the archive."""

@@ -1,0 +1,1 @@
+"""Reads jobs, live or in any tier."""

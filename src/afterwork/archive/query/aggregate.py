@@ -1,0 +1,84 @@
+"""Counts matching jobs, in all or by group."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from afterwork.archive.query.search import Search
+from afterwork.archive.tiers import Tiers
+from afterwork.context import Context
+from afterwork.model.errors import MissingKey
+from afterwork.model.filter import Filter
+from afterwork.model.ids import as_uuid
+from afterwork.model.instants import to_datetime
+from afterwork.model.job import SCHEDULES_QUEUE, Status
+from afterwork.model.keyring import Keyring
+from afterwork.model.record import Record
+from afterwork.model.results import Group
+from afterwork.model.text import check_choice
+from afterwork.store import catalog, finished, jobs
+from afterwork.store.tables import State
+from afterwork.store.transaction import Tx
+
+_MOST_GROUPS = 10_000
+# Ids and long numbers differ from job to job. Short numbers, such as HTTP statuses, tell errors apart.
+_VARYING = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-f]+|[0-9a-f]{16,}|[0-9]{4,}", re.I)
+
+
+def count(context: Context, tiers: Tiers, wanted: Filter, keyring: Keyring) -> int:
+    if replace(wanted, queue=None, status=(), archived=None).is_empty:
+        return context.db.snapshot(lambda tx: _count_without_reading(tx, wanted))
+    search = Search(context, tiers, wanted, keyring=keyring)
+    total = sum(1 for _ in search)
+    search.require_all_read()
+    return total
+
+
+def group(context: Context, tiers: Tiers, wanted: Filter, keyring: Keyring, by: str) -> list[Group]:
+    by = check_choice(by, "group", ("error", "task", "queue", "status"))
+    key_of: Callable[[Record], str | None] = lambda record: getattr(record, by)  # noqa: E731
+    if by == "error":
+        key_of = lambda record: _error_kind(record, keyring)  # noqa: E731
+        wanted = replace(wanted, status=wanted.status or tuple(s.value for s in Status if s != Status.COMPLETED))
+    search = Search(context, tiers, wanted, keyring=keyring)
+    found: dict[str, tuple[int, int, int, str]] = {}
+    for record, _, _ in search:
+        if (key := key_of(record)) is not None:
+            key = key if key in found or len(found) < _MOST_GROUPS else "(other)"
+            at = record.finished_at or record.created_at
+            total, first, last, _ = found.get(key, (0, at, at, ""))
+            found[key] = total + 1, min(first, at), max(last, at), record.id
+    search.require_all_read()
+    groups = [
+        Group(key, n, to_datetime(first), to_datetime(last), as_uuid(one))
+        for key, (n, first, last, one) in found.items()
+    ]
+    return sorted(groups, key=lambda one: (-one.count, one.key))
+
+
+def _error_kind(record: Record, keyring: Keyring) -> str | None:
+    if not any(attempt.error for attempt in record.attempts):
+        return "(redacted)" if record.redacted else None
+    with suppress(MissingKey):
+        error = next(one.error for one in reversed(keyring.decrypt(record).attempts) if one.error)
+        return _VARYING.sub("#", error.partition("\n")[0][:200])
+    return "(encrypted)"
+
+
+def _count_without_reading(tx: Tx, wanted: Filter) -> int:
+    counts: list[tuple[str, str, int]] = []
+    if wanted.archived is not False:
+        counts += [(row.queue, row.status, row.jobs) for row in catalog.totals(tx, with_schedules=True)]
+    if wanted.archived is not True:
+        counts += [(queue, status, n) for (queue, status), n in finished.counts(tx).items()]
+        counts += [
+            (queue, "running" if state == State.CLAIMED else "pending", n) for queue, state, n, _ in jobs.depths(tx)
+        ]
+    return sum(
+        n
+        for queue, status, n in counts
+        if (queue == wanted.queue if wanted.queue else queue != SCHEDULES_QUEUE)
+        and (not wanted.status or status in wanted.status)
+    )

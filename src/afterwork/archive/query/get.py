@@ -1,0 +1,82 @@
+"""Finds jobs by id, wherever they are."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from afterwork.archive.format.segment import Stamp
+from afterwork.archive.tiers import Tiers
+from afterwork.context import Context
+from afterwork.model.errors import AfterworkError, JobNotFound, SegmentDamaged, SegmentMissing, TierUnavailable
+from afterwork.model.job import SCHEDULES_QUEUE, Archived
+from afterwork.model.record import Record, decode_record, id_of_line
+from afterwork.model.segment import Segment
+from afterwork.store import lookup
+from afterwork.store.transaction import Tx
+
+OnUnread = Callable[[Segment, AfterworkError], None]
+
+
+class Hit(NamedTuple):
+    """A job, and where it was when it was read."""
+
+    record: Record
+    line: bytes
+    segment: Segment | None = None
+
+    @property
+    def archived(self) -> Archived | None:
+        return self.segment.archived(self.record) if self.segment else None
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return Stamp.of(self.segment, self.record) if self.segment else None
+
+    @property
+    def recency(self) -> tuple[int, int, bool, bool]:
+        """Orders two copies of one job by how far its life had got. They meet only after a restore from backup."""
+        record = self.record
+        return record.revivals, len(record.attempts), record.finished_at is not None, record.redacted
+
+
+def get(context: Context, tiers: Tiers, job_id: str) -> Hit:
+    hit = get_many(context, tiers, [job_id]).get(job_id)
+    if hit is None or hit.record.queue == SCHEDULES_QUEUE:
+        raise JobNotFound(f"There is no job {job_id}, live or archived.")
+    return hit
+
+
+def get_many(context: Context, tiers: Tiers, ids: Sequence[str], on_unread: OnUnread | None = None) -> dict[str, Hit]:
+    def read(tx: Tx) -> tuple[dict[str, Hit], list[Segment]]:
+        live = {record.id: Hit(record, line) for record, line in lookup.rows_by_id(tx, ids)}
+        return live, lookup.segments_by_id(tx, [job_id for job_id in ids if job_id not in live])
+
+    gone: set[str] = set()
+    while True:
+        found, candidates = context.db.snapshot(read)
+        wanted, failures = set(ids) - found.keys(), []
+        for segment in candidates:
+            try:
+                for line in _lines_of(tiers.plain(segment), wanted.difference(segment.removed)):
+                    hit = Hit(decode_record(line), line, segment)
+                    found[hit.record.id] = max(found.get(hit.record.id, hit), hit, key=lambda copy: copy.recency)
+            except (SegmentDamaged, TierUnavailable) as error:
+                failures.append((segment, error))
+        # A body that has gone was moved since the snapshot, unless the catalog still points at it.
+        moved = {segment.id for segment, error in failures if isinstance(error, SegmentMissing)} - gone
+        if moved:
+            gone |= moved
+            continue
+        for segment, failure in failures if wanted - found.keys() else ():
+            if on_unread is None:
+                raise failure
+            on_unread(segment, failure)
+        return found
+
+
+def _lines_of(plain: bytes, ids: set[str]) -> Iterable[bytes]:
+    if len(ids) != 1:
+        return [line for line in plain.splitlines() if id_of_line(line) in ids]
+    # Anchored to a line's start, because a payload may quote a record.
+    start = b'{"id":"%s"' % min(ids).encode()
+    at = 0 if plain.startswith(start) else plain.find(b"\n" + start) + 1 or None
+    return [] if at is None else [plain[at : plain.index(b"\n", at)]]

@@ -1,0 +1,114 @@
+"""Reads the lines of segments that may match a search, ahead of need and within a memory budget."""
+
+import re
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+
+from afterwork.archive.format import codec
+from afterwork.archive.tiers import Tiers
+from afterwork.model.ids import hour_range
+from afterwork.model.record import id_of_line
+from afterwork.model.segment import Segment
+from afterwork.store.lookup import Piece
+
+_THREADS = 3
+_MOST_AHEAD = 6
+_AHEAD_BYTES = 4 << 20
+_KEPT_BYTES = 32 << 20
+
+_Hours = dict[str, list[bytes]]  # sorted lines, by the first id of their hour
+
+
+class Scanner:
+    """A segment may hold jobs of several hours; those that are not yet wanted are kept, to read it once."""
+
+    def __init__(self, tiers: Tiers, needles: list[tuple[bytes, ...]]) -> None:
+        self._tiers = tiers
+        self._needles = sorted(needles, key=lambda group: -min(map(len, group)))
+        self._threads = ThreadPoolExecutor(_THREADS, "afterwork-search")
+        self._opened: dict[str, set[str]] = {}  # each segment's hours that have candidates
+        self._kept: dict[tuple[str, str], tuple[list[bytes], int]] = {}
+        self._kept_bytes = 0
+        self._loading: dict[str, Future[_Hours]] = {}
+        self._loads = 0
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def ahead_of(self, pieces: Sequence[Piece]) -> Iterator[Piece]:
+        """Yields the pieces, while threads read those that follow. A short search starts no thread."""
+        upcoming = deque(pieces[1:])
+        for piece in pieces:
+            while upcoming and len(self._loading) < min(self._loads - 2, _MOST_AHEAD):
+                if upcoming[0].segment.original_bytes * (len(self._loading) + 1) > _AHEAD_BYTES:
+                    break
+                later = upcoming.popleft()
+                if later.segment.id not in self._loading and self._needs_loading(later):
+                    self._loading[later.segment.id] = self._threads.submit(self._load, later.segment)
+            if upcoming and upcoming[0] is piece:
+                upcoming.popleft()
+            yield piece
+        self._loading.clear()
+
+    def lines(self, piece: Piece, again: bool) -> list[bytes]:
+        """With `again`, the piece will be asked for once more."""
+        segment, hour = piece.segment, hour_range(piece.low_id)[0]
+        if self._needs_loading(piece):
+            self._loads += 1
+            future = self._loading.pop(segment.id, None)
+            hours = future.result() if future else self._load(segment)
+            self._opened[segment.id] = set(hours)
+            for other, lines in hours.items():
+                self._keep((segment.id, other), lines)
+        lines = self._release((segment.id, hour))
+        if again and lines:
+            self._keep((segment.id, hour), lines)
+        while self._kept_bytes > _KEPT_BYTES:
+            self._release(max(self._kept, key=lambda key: self._kept[key][1]))
+        return lines
+
+    def _needs_loading(self, piece: Piece) -> bool:
+        hours, hour = self._opened.get(piece.segment.id), hour_range(piece.low_id)[0]
+        return hours is None or (hour in hours and (piece.segment.id, hour) not in self._kept)
+
+    def _keep(self, key: tuple[str, str], lines: list[bytes]) -> None:
+        self._release(key)
+        self._kept[key] = lines, sum(map(len, lines))
+        self._kept_bytes += self._kept[key][1]
+
+    def _release(self, key: tuple[str, str]) -> list[bytes]:
+        lines, size = self._kept.pop(key, ([], 0))
+        self._kept_bytes -= size
+        return lines
+
+    def _load(self, segment: Segment) -> _Hours:
+        plain = codec.decompress(segment, self._tiers[segment.tier].read(segment))
+        lines = plain.splitlines() if segment.encrypted or not self._needles else self._candidates(plain)
+        if lines:
+            codec.verified(segment, plain)
+        hours, start = {}, 0
+        while start < len(lines):
+            low, high = hour_range(id_of_line(lines[start]))
+            end = bisect_right(lines, high, start, key=id_of_line)
+            hours[low], start = lines[start:end], end
+        return hours
+
+    def _candidates(self, plain: bytes) -> list[bytes]:
+        first, *others = self._needles
+        lines = set()
+        for needle in first:
+            at = plain.find(needle)  # several times faster than the pattern, where there is nothing to find
+            while at >= 0 and (found := whole_value(needle).search(plain, at)):
+                at = plain.index(b"\n", found.start())
+                lines.add(plain[plain.rfind(b"\n", 0, found.start()) + 1 : at])
+        return sorted(line for line in lines if all(any(needle in line for needle in group) for group in others))
+
+
+@lru_cache(256)
+def whole_value(needle: bytes) -> re.Pattern[bytes]:
+    """Matches a value in compact JSON, so that 7 is not found in every id and time."""
+    text = re.escape(needle)
+    return re.compile(rb'%b(?<=[":,\[]%b)(?:\.0)?[",\]}]' % (text, text))

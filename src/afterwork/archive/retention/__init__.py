@@ -1,0 +1,1 @@
+"""What happens to finished jobs as they age."""

@@ -1,0 +1,198 @@
+"""Moves finished jobs into local segments, one batch to a transaction."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import TypeVar
+from uuid import UUID
+
+from afterwork.archive.format.segment import Stamp, config_for, seal, store_locally
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.context import Context
+from afterwork.model.errors import AfterworkError, DatabaseTimeout, DatabaseUnavailable
+from afterwork.model.instants import next_month, span, to_datetime
+from afterwork.model.job import FINAL_STATUSES, SCHEDULES_QUEUE
+from afterwork.model.results import ArchiveResult, ratio
+from afterwork.model.segment import Segment
+from afterwork.store import finished, journal
+from afterwork.store.bounded_reads import is_cut_short, next_limit
+from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class _Backlog:
+    """The eligible jobs of one queue and status, and how far one thread has got with them."""
+
+    queue: str
+    status: str
+    first: int
+    cutoff: int
+    limit: int
+    config: ArchivalConfig
+    next_limit: int = 0
+    # Shared by the threads: the latest finish that any has taken. A thread that leaves rows behind which it
+    # had locked, and which the others therefore skipped, goes on with one of its own.
+    taken_until: list[int] = field(default_factory=lambda: [-(1 << 63)])
+
+
+class Archiver:
+    """One run. Its cutoffs are fixed when it is made."""
+
+    def __init__(
+        self,
+        context: Context,
+        *,
+        reason: str,
+        by: str,
+        queue: str | None = None,
+        policy: ArchivalPolicy | None = None,
+        config: ArchivalConfig | None = None,
+    ) -> None:
+        self._database = context.db
+        self._database.require_queue("archive")
+        self._started = time.monotonic()
+        now = self._database.now()
+        self._operation = Operation("archive", by, now, queue, reason)
+        self._stamp = Stamp(now, reason, by)
+        self.result = ArchiveResult(UUID(self._operation.id), dry_run=False)
+        self.failures: dict[str, AfterworkError] = {}
+        self._backlogs: list[_Backlog] = []
+        config = config.over(context.archival) if config else context.archival
+
+        def cutoff(name: str, status: str) -> int | None:
+            rules = context.policies.for_queue(name, policy)
+            age = rules.age_for(status)
+            return None if age is None or rules.action != "archive" else now - span(age)
+
+        for name in [queue] if queue else ["*", *context.policies.queues]:
+            self.result.cutoffs[name] = {str(status): to_datetime(cutoff(name, status)) for status in FINAL_STATUSES}
+        for (name, status), first in sorted(self._database.probe(finished.oldest).items()):
+            last, rules = cutoff(name, status), context.policies.for_queue(name, policy)
+            if queue in (None, name) and last is not None and first <= last:
+                self._backlogs.append(_Backlog(name, status, first, last, rules.batch_size, config_for(rules, config)))
+
+    def total(self, max_batches: int | None = None) -> int:
+        total, batches = 0, float("inf") if max_batches is None else max_batches
+        for backlog in self._backlogs:
+            taken = int(min(self._measure(finished.count_between, backlog), batches * backlog.limit))
+            batches -= math.ceil(taken / backlog.limit)
+            total += taken if backlog.queue != SCHEDULES_QUEUE else 0
+        return total
+
+    def dry_run(self, max_batches: int | None) -> ArchiveResult:
+        self.result.dry_run = True
+        self.result.jobs_archived = self.total(max_batches)
+        for backlog in self._backlogs if max_batches is None else ():
+            if backlog.queue == SCHEDULES_QUEUE:
+                self.result.schedules_archived += self._measure(finished.count_between, backlog)
+            else:
+                self.result.original_bytes += self._measure(finished.bytes_between, backlog)
+        self.result.duration = timedelta(seconds=time.monotonic() - self._started)
+        return self.result
+
+    def _measure(self, query: Callable[[Tx, str, str, int, int], _T], backlog: _Backlog) -> _T:
+        return self._database.probe(lambda tx: query(tx, backlog.queue, backlog.status, backlog.first, backlog.cutoff))
+
+    def run(
+        self, on_batch: Callable[[], object], should_stop: Callable[[], bool], max_batches: int | None = None
+    ) -> ArchiveResult:
+        """A failure ends the work on its own queue only, and is kept in `failures`."""
+        # With two threads, one batch is compressed while the database works on another.
+        lanes = 2 if self._database.dialect.concurrent_writers and max_batches is None else 1
+
+        def done() -> bool:
+            return should_stop() or self.result.segments == max_batches
+
+        with ThreadPoolExecutor(lanes, "afterwork-archiver") as threads:
+            for backlog in self._backlogs:
+                if not done() and backlog.queue not in self.failures:
+                    self._work_off(backlog, threads, lanes, on_batch, done)
+                if isinstance(self.failures.get(backlog.queue), DatabaseUnavailable):
+                    break
+        self.result.compression_ratio = ratio(self.result.original_bytes, self.result.bytes_archived)
+        self.result.duration = timedelta(seconds=time.monotonic() - self._started)
+        return self.result
+
+    def _work_off(
+        self,
+        backlog: _Backlog,
+        threads: ThreadPoolExecutor,
+        lanes: int,
+        on_batch: Callable[[], object],
+        done: Callable[[], bool],
+    ) -> None:
+        under_way: dict[Future[Segment | None], _Backlog] = {threads.submit(self._next_batch, backlog): backlog}
+        while under_way:
+            for future in wait(under_way, return_when=FIRST_COMPLETED).done:
+                lane = under_way.pop(future)
+                try:
+                    header = future.result()
+                except AfterworkError as error:
+                    self.failures.setdefault(lane.queue, error)
+                    continue
+                if header is None:
+                    continue
+                self._count(header)
+                on_batch()
+                if not done() and lane.queue not in self.failures:
+                    widen = lanes > 1 and header.jobs >= lane.next_limit // 2
+                    lanes -= widen
+                    for follower in (lane, replace(lane)) if widen else (lane,):
+                        under_way[threads.submit(self._next_batch, follower)] = follower
+
+    def _next_batch(self, backlog: _Backlog) -> Segment | None:
+        while True:
+            # Going on from the last batch skips its rows, whether they are still locked or already dead.
+            backlog.first = max(backlog.first, *backlog.taken_until)
+            # A segment stays within one month, so that Parquet files can be laid out by month.
+            last = min(backlog.cutoff, next_month(backlog.first) - 1)
+            try:
+                moved = self._database.write(lambda tx: self._move(tx, backlog, last))  # noqa: B023
+            except DatabaseTimeout:
+                if backlog.limit == 1:
+                    raise
+                backlog.taken_until = [backlog.first]
+                backlog.limit = backlog.next_limit = backlog.limit // 2
+                continue
+            if moved:
+                header, backlog.next_limit = moved
+                self._database.dialect.make_way()
+                return header
+            if last == backlog.cutoff:
+                return None
+            backlog.first = last + 1
+            following = self._measure(finished.first_between, backlog)
+            if following is None:
+                return None
+            backlog.first = following
+
+    def _move(self, tx: Tx, backlog: _Backlog, last: int) -> tuple[Segment, int] | None:
+        limit = backlog.next_limit or backlog.limit
+        rows = finished.take(tx, backlog.queue, backlog.status, backlog.first, last, limit)
+        if not rows:
+            return None
+        lines = [line for _, line in rows]
+        if is_cut_short(lines):
+            backlog.taken_until = [0]
+        backlog.taken_until[0] = max(rows)[0]
+        sealed = seal(lines, backlog.queue, backlog.status, self._stamp, backlog.config)
+        store_locally(tx, sealed)
+        jobs = 0 if backlog.queue == SCHEDULES_QUEUE else len(lines)
+        journal.record(tx, self._operation, jobs, len(sealed.body))
+        return sealed.header, next_limit(backlog.limit, lines)
+
+    def _count(self, header: Segment) -> None:
+        result = self.result
+        result.segments += 1
+        if header.queue == SCHEDULES_QUEUE:
+            result.schedules_archived += header.jobs
+        else:
+            result.jobs_archived += header.jobs
+            result.bytes_archived += header.stored_bytes
+            result.original_bytes += header.original_bytes

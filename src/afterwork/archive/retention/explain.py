@@ -1,0 +1,42 @@
+"""Says in words what the configuration does with a finished job."""
+
+from datetime import timedelta
+
+from afterwork.archive.deletion.guard import Gate
+from afterwork.context import Context
+from afterwork.model.durations import format_duration
+from afterwork.model.job import FINAL_STATUSES, LOCAL
+from afterwork.model.results import Life
+from afterwork.store import guards
+from afterwork.store.guards import ALL_QUEUES
+
+
+def explain(context: Context, queue: str | None) -> list[Life]:
+    gate, stored = Gate(context), context.db.read(lambda tx: [*guards.read_floors(tx), *guards.read_spared(tx)])
+    names = [queue] if queue else [*sorted({*context.policies.queues, *stored} - {ALL_QUEUES}), ALL_QUEUES]
+    return [Life(name, status, _steps(context, name, status, gate)) for name in names for status in FINAL_STATUSES]
+
+
+def _steps(context: Context, queue: str, status: str, gate: Gate) -> list[str]:
+    floor, spared = timedelta(microseconds=gate.floor(queue)), gate.spares(queue)
+    policy, tiers = context.policies.for_queue(queue), context.settings.tiers
+    age = policy.age_for(status)
+    guard = [f"nothing may delete it until {format_duration(floor)} after it finished"] if floor else []
+    if age is None:
+        return [f"stays in the job tables for ever{'' if policy.enabled else ', as archiving is not enabled'}", *guard]
+    if policy.action == "delete":
+        return [f"deleted {format_duration(max(age, floor))} after it finished, without being archived", *guard]
+    steps = [f"archived {format_duration(age)} after it finished"]
+    tier, moved_after, purge_age = tiers[LOCAL], timedelta(), None if spared else policy.purge_age
+    while tier.target and tier.move_after is not None:
+        moved_after = max(moved_after, tier.move_after)
+        if purge_age is not None and moved_after > max(purge_age, floor - age):
+            break
+        when = f"{format_duration(moved_after)} after it was archived" if moved_after else "at once"
+        risk = ", or deleted if that is unreachable" if tier.on_unreachable == "delete" else ""
+        steps.append(f"moved to {tier.target} {when}{risk}")
+        tier = tiers[tier.target]
+    if purge_age is not None:
+        return [*steps, f"deleted {format_duration(purge_age)} after it was archived", *guard]
+    ending = "kept for ever, and spared by purges" if spared else "kept until purged by hand"
+    return [*steps, ending, *guard]

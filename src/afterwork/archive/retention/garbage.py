@@ -1,0 +1,79 @@
+"""Deletes recorded garbage from the tiers, after copying out whatever in it is still alive."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from afterwork.archive.retention.move import Overtaken, Relocation
+from afterwork.archive.tiers import Tiers
+from afterwork.context import Context
+from afterwork.model.errors import AfterworkError, DatabaseError, TierUnavailable
+from afterwork.model.ids import age_of
+from afterwork.store import catalog, garbage
+from afterwork.store.garbage import Entry
+
+_ROUNDS = 5
+
+
+@dataclass
+class Leftovers:
+    errors: list[str] = field(default_factory=list)
+    objects: set[tuple[str, str]] = field(default_factory=set)
+
+
+def collect(context: Context, tiers: Tiers, should_stop: Callable[[], bool] = lambda: False) -> Leftovers:
+    """Returns the objects that could not be deleted, and why."""
+    left = Leftovers()
+    reached: dict[str, bool] = {}
+    swept: set[str] = set()
+    for _ in range(_ROUNDS):  # a rewrite makes garbage of its own
+        by_object: dict[tuple[str, str], list[Entry]] = {}
+        for entry in context.db.read(garbage.entries):
+            place = entry.tier, entry.object
+            if place not in left.objects and entry.id not in swept and _is_garbage(context, entry):
+                by_object.setdefault(place, []).append(entry)
+        for (tier, name), entries in by_object.items():
+            if should_stop():
+                return left
+            try:
+                if tier not in reached:
+                    reached[tier] = False
+                    reached[tier] = bool(tiers[tier].identify())
+                if not reached[tier]:
+                    left.objects.add((tier, name))
+                    continue
+                _delete(context, tiers, entries)
+                swept.update(entry.id for entry in entries)
+            except Overtaken:
+                continue
+            except DatabaseError:
+                raise
+            except AfterworkError as error:
+                reached[tier] = not isinstance(error, TierUnavailable)
+                left.objects.add((tier, name))
+                left.errors.append(str(error))
+        if not by_object:
+            break
+    else:
+        left.objects.update(place for place, entries in by_object.items() if entries[0].id not in swept)
+    return left
+
+
+def _is_garbage(context: Context, entry: Entry) -> bool:
+    if not entry.replaces:
+        return True
+    # Once a source has changed, the announced object can never be switched to.
+    replaces = entry.replaces
+    changed = context.db.read(lambda tx: catalog.versions(tx, replaces)) != replaces
+    return changed and context.db.write(lambda tx: garbage.condemn(tx, entry.id))
+
+
+def _delete(context: Context, tiers: Tiers, entries: list[Entry]) -> None:
+    tier, name = tiers[entries[0].tier], entries[0].object
+    if alive := context.db.read(lambda tx: catalog.in_object(tx, tier.name, name)):
+        rewrite = Relocation(context, tiers, tier, [[segment] for segment in alive])
+        rewrite.run()
+        if rewrite.damaged:
+            raise rewrite.damaged[0]
+    tier.delete(name)
+    done = [entry.id for entry in entries if entry.replaces is None or age_of(entry.id) > garbage.SLOW_WRITER]
+    context.db.write(lambda tx: garbage.forget(tx, done))

@@ -1,0 +1,28 @@
+"""Gives segments their value sieves. Archiving leaves this to the pass, as it would take a third longer."""
+
+import msgspec
+
+from afterwork.archive.format.bloom import PASSES_ALL, value_sieve
+from afterwork.archive.tiers import Tiers
+from afterwork.context import Context
+from afterwork.model.segment import Segment
+from afterwork.store import catalog
+
+
+class _Payload(msgspec.Struct, gc=False):
+    payload: msgspec.Raw
+
+
+_decode_payloads = msgspec.json.Decoder(_Payload).decode_lines
+
+
+def sieve_for(header: Segment, plain: bytes) -> bytes:
+    if header.encrypted:
+        return PASSES_ALL
+    lines = _decode_payloads(plain)
+    return value_sieve(b"".join([line.payload for line in lines]), len(lines))
+
+
+def add_sieve(context: Context, tiers: Tiers, header: Segment) -> None:
+    sieve = sieve_for(header, tiers.plain(header))
+    context.db.write(lambda tx: catalog.set_value_sieve(tx, header.id, sieve))

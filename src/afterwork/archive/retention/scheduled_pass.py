@@ -1,0 +1,233 @@
+"""The scheduled pass: archive, move between tiers, then delete as configured."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import msgspec
+
+from afterwork.archive.deletion.floors import store_configured_floors
+from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.deletion.purge import Purge
+from afterwork.archive.query.search import Search, in_batches
+from afterwork.archive.retention.archive import Archiver
+from afterwork.archive.retention.garbage import collect
+from afterwork.archive.retention.index import add_sieve
+from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_to_move
+from afterwork.archive.retention.move import Overtaken, Relocation
+from afterwork.archive.tiers import Tiers
+from afterwork.config.settings import TierSettings
+from afterwork.context import Context
+from afterwork.model.errors import AfterworkError, DatabaseUnavailable, SegmentMissing, TierUnavailable
+from afterwork.model.filter import Filter
+from afterwork.model.instants import DAY, span, to_datetime
+from afterwork.model.job import SCHEDULES_QUEUE
+from afterwork.model.results import LastPass, PassResult
+from afterwork.store import activity, catalog, finished, logs, meta
+from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
+
+BY = "worker_pool"
+REASON = "automatic"
+
+_LOG_BATCH = 5000
+_ACTIVITY_KEPT = 8 * DAY
+
+
+def run_pass(context: Context, tiers: Tiers, should_stop: Callable[[], bool] = lambda: False) -> PassResult:
+    context.db.require_queue("run a retention pass")
+    return _Pass(context, tiers, should_stop).run()
+
+
+def last_pass(tx: Tx) -> LastPass | None:
+    stored = meta.get(tx, "last_pass")
+    return msgspec.json.decode(stored, type=LastPass) if stored else None
+
+
+def routes(tiers: dict[str, TierSettings]) -> list[TierSettings]:
+    """The tiers that pass jobs on, each before its target, so that one pass can carry a job all the way."""
+
+    def steps_left(tier: TierSettings) -> int:
+        return 1 + steps_left(tiers[tier.target]) if tier.target else 0
+
+    moving = [tier for tier in tiers.values() if tier.target and tier.move_after is not None]
+    return sorted(moving, key=steps_left, reverse=True)
+
+
+class _Pass:
+    """Each step fails alone: its error is logged and reported, and the next step runs."""
+
+    def __init__(self, context: Context, tiers: Tiers, should_stop: Callable[[], bool]) -> None:
+        self._context = context
+        self._tiers = tiers
+        self._should_stop = should_stop
+        self._result = PassResult()
+        self._unreachable = tiers.check()
+        self._now = context.db.now()
+
+    def run(self) -> PassResult:
+        started, context = time.monotonic(), self._context
+        store_configured_floors(context)
+        for error in self._unreachable.values():
+            self._fail(str(error), logging.CRITICAL)
+        steps = [
+            self._archive,
+            self._merge,
+            self._index,
+            self._move,
+            self._delete_expired,
+            self._purge,
+            self._collect,
+            self._prune,
+        ]
+        for step in steps:
+            if not self._should_stop():
+                with self._isolated():
+                    step()
+        if not self._should_stop():
+            context.db.write(self._record)
+        context.log.flush()
+        self._result.duration = timedelta(seconds=time.monotonic() - started)
+        return self._result
+
+    def _archive(self) -> None:
+        archiver = Archiver(self._context, reason=REASON, by=BY)
+        archived = archiver.run(lambda: None, self._should_stop)
+        self._result.jobs_archived = archived.jobs_archived
+        self._result.schedules_archived = archived.schedules_archived
+        for queue, error in archiver.failures.items():
+            self._fail(f"Archiving queue {queue} failed: {error}")
+        self._now = self._context.db.now()
+
+    def _merge(self) -> None:
+        for name in self._context.settings.tiers.keys() - self._unreachable.keys():
+            if not self._tiers[name].object_bytes:  # files are merged as more is moved into them
+                with self._isolated():
+                    for merge in self._relocate(name, objects_to_merge(self._context, name)):
+                        self._result.segments_merged += len(merge.copied)
+
+    def _index(self) -> None:
+        for header in catalog.headers(self._context.db, without_sieve=True):
+            if self._should_stop():
+                return
+            if header.tier not in self._unreachable:
+                # A body that is gone was moved meanwhile; if it was lost, moving it and `verify` say so.
+                with self._isolated(), suppress(SegmentMissing):
+                    add_sieve(self._context, self._tiers, header)
+
+    def _move(self) -> None:
+        for route in routes(self._context.settings.tiers):
+            if self._context.policies.default.enabled and route.name not in self._unreachable:
+                target, until = route.target or "", self._now - span(route.move_after or timedelta())
+                with self._isolated():
+                    if target not in self._unreachable:
+                        self._move_on(route.name, target, until)
+                if target in self._unreachable and route.on_unreachable == "delete":
+                    self._drop(route.name, target, until)
+
+    def _move_on(self, source: str, target: str, until: int) -> None:
+        operation = self._operation("move", None, {"from": source, "to": target})
+        objects = objects_to_move(self._context, source, self._tiers[target], until)
+        for move in self._relocate(target, objects, operation):
+            moved = [one for one in move.copied if one.tier != target and one.queue != SCHEDULES_QUEUE]
+            self._result.jobs_moved += sum(segment.jobs for segment in moved)
+
+    def _relocate(
+        self, target: str, objects: Iterable[Groups], operation: Operation | None = None
+    ) -> Iterator[Relocation]:
+        for groups in objects:
+            if self._should_stop():
+                return
+            relocation = Relocation(self._context, self._tiers, self._tiers[target], groups)
+            try:
+                relocation.run(operation)
+            except Overtaken:
+                continue
+            for error in relocation.damaged:
+                self._fail(str(error), logging.CRITICAL)
+            yield relocation
+
+    def _drop(self, source: str, target: str, until: int) -> None:
+        operation = self._operation("drop", None, {"from": source, "unreachable": target})
+        purge = Purge(self._context, self._tiers, operation)
+        dropped = purge.run(lambda _: until, tier=source, all_archived_until=until, should_stop=self._should_stop)
+        self._result.jobs_dropped += dropped.jobs_purged
+        self._result.jobs_kept += dropped.jobs_kept
+        if dropped.jobs_purged:
+            message = f"{dropped.jobs_purged:,} job(s) were deleted, because tier {target} is unreachable"
+            self._fail(f'{message} and on_unreachable is "delete".', logging.CRITICAL)
+
+    def _delete_expired(self) -> None:
+        context, gate = self._context, Gate(self._context)
+        operations: dict[str, Operation] = {}
+        for (queue, status), oldest in context.db.probe(finished.oldest).items():
+            policy = context.policies.for_queue(queue)
+            age = policy.age_for(status)
+            if policy.action != "delete" or age is None:
+                continue
+            before = self._now - max(span(age), gate.floor(queue)) + 1
+            expired = Filter(queue=queue, status=(status,), finished_before=before, archived=False)
+            operation = operations.setdefault(queue, self._operation("delete", queue, {}))
+            with self._isolated(f"Deleting from queue {queue} failed: "):
+                for hits in in_batches(Search(context, self._tiers, expired) if oldest < before else ()):
+                    if self._should_stop():
+                        return
+                    taken, kept = gate.destroy_jobs(operation, hits)
+                    self._result.jobs_deleted += len(taken)
+                    self._result.jobs_kept += len(kept)
+
+    def _purge(self) -> None:
+        policies = self._context.policies
+
+        def until_for(queue: str) -> int | None:
+            age = policies.for_queue(queue).purge_age
+            return None if age is None else self._now - span(age)
+
+        cutoffs = [until for queue in ("*", *policies.queues) if (until := until_for(queue)) is not None]
+        if cutoffs:
+            purge = Purge(self._context, self._tiers, self._operation("purge", None, {}))
+            purged = purge.run(until_for, archived_until=max(cutoffs), should_stop=self._should_stop)
+            self._result.jobs_purged += purged.jobs_purged
+            self._result.jobs_kept += purged.jobs_kept
+            for error in purged.errors:
+                self._fail(error)
+
+    def _collect(self) -> None:
+        for error in collect(self._context, self._tiers, self._should_stop).errors:
+            self._fail(error, logging.CRITICAL)
+
+    def _prune(self) -> None:
+        database, kept = self._context.db, self._context.settings.log_retention
+        database.write(lambda tx: activity.prune(tx, self._now - _ACTIVITY_KEPT))
+        while kept is not None and not self._should_stop():
+            deleted = database.write(lambda tx: logs.delete_some(tx, self._now - span(kept), _LOG_BATCH))
+            self._result.logs_deleted += deleted
+            if deleted < _LOG_BATCH:
+                return
+
+    def _record(self, tx: Tx) -> None:
+        previous, at, errors = last_pass(tx), to_datetime(self._now), self._result.errors
+        last_good = (previous.last_good_at if previous else None) if errors else at
+        meta.put(tx, "last_pass", msgspec.json.encode(LastPass(at, errors[:20], last_good)).decode())
+
+    def _operation(self, action: str, queue: str | None, details: dict[str, str]) -> Operation:
+        return Operation(action, BY, self._now, queue, REASON, details)
+
+    @contextmanager
+    def _isolated(self, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except DatabaseUnavailable:
+            raise
+        except TierUnavailable as error:
+            self._unreachable[error.tier or ""] = error
+            self._fail(str(error), logging.CRITICAL)
+        except AfterworkError as error:
+            self._fail(f"{prefix}{error}")
+
+    def _fail(self, message: str, level: int = logging.ERROR) -> None:
+        if message not in self._result.errors:
+            self._result.errors.append(message)
+            self._context.log.note(level, "archive", message)

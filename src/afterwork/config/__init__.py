@@ -1,0 +1,1 @@
+"""Settings and policies, and how they are loaded."""

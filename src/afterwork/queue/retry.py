@@ -1,0 +1,142 @@
+"""Makes finished jobs pending again: one by id, or many by filter."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from uuid import UUID
+
+import msgspec
+from msgspec.structs import replace
+
+from afterwork.archive.deletion import removal
+from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.query.get import Hit, get
+from afterwork.archive.query.search import Search, in_batches
+from afterwork.archive.tiers import Tiers
+from afterwork.context import Context
+from afterwork.model.errors import Conflict, InvalidInput, JobNotFound
+from afterwork.model.filter import Filter
+from afterwork.model.instants import to_datetime
+from afterwork.model.job import FINAL_STATUSES, SCHEDULES_QUEUE, Status
+from afterwork.model.record import NULL, Record
+from afterwork.model.results import OnProgress, RetryResult
+from afterwork.store import jobs, journal
+from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx, run_plan
+
+_WHY_NOT = {
+    "redacted": "was redacted, so its arguments are gone",
+    "hold": "is under a hold that would then no longer match it",
+    "unique_key": "has a unique key that an unfinished job holds",
+}
+
+
+class _KeyTaken(Exception):
+    pass
+
+
+class Revival:
+    def __init__(self, context: Context, tiers: Tiers, operation: Operation, *, interval: int = 0) -> None:
+        """`interval` is the time between two jobs, in microseconds."""
+        context.db.require_queue("run jobs again")
+        self._context = context
+        self._tiers = tiers
+        self._operation = operation
+        self._interval = interval
+        self._replay: str | None = None
+        self._next_at = context.clock.micros()
+        self.result = RetryResult(UUID(operation.id), dry_run=False)
+        self.last: Record | None = None
+
+    def one(self, job_id: str, *, archived_only: bool) -> Record:
+        while self.last is None:
+            hit = get(self._context, self._tiers, job_id)
+            if archived_only and hit.segment is None:
+                raise JobNotFound(f"Job {job_id} is not in the archive; it is live, and {hit.record.status}.")
+            if hit.record.finished_at is None:
+                raise Conflict(f"Job {job_id} is still {hit.record.status}.")
+            self._operation = dataclasses.replace(self._operation, queue=hit.record.queue)
+            self._revive([hit])
+            for why in self.result.skipped_because:
+                raise Conflict(f"Job {job_id} cannot run again: it {_WHY_NOT[why]}.")
+        return self.last
+
+    def matching(self, wanted: Filter, *, dry_run: bool, on_progress: OnProgress | None = None) -> RetryResult:
+        # Running a completed job again is rarely meant, so the filter has to name that status.
+        final = [status for status in wanted.status or FINAL_STATUSES[1:] if Status(status).is_final]
+        if not final or wanted.queue == SCHEDULES_QUEUE:
+            raise InvalidInput("Only finished jobs can be retried, and this filter matches none.")
+        wanted = replace(wanted, status=tuple(map(str, final)))
+        # Without its times, since "7d ago" is a new instant whenever the command is repeated.
+        timeless = replace(wanted, created_after=None, created_before=None, finished_after=None, finished_before=None)
+        self._replay = hashlib.sha256(msgspec.json.encode(timeless)).hexdigest()[:12]
+        self.result.dry_run = dry_run
+        search = Search(self._context, self._tiers, wanted)
+        for hits in in_batches(search):
+            removal.until_taken(self._context, self._tiers, hits, self._revive, lambda hit: search.matches(hit.record))
+            if on_progress:
+                on_progress(self.result.retried, 0)
+        if search.unreadable:
+            self._skip("unreadable", search.unreadable)
+        return self.result
+
+    def _revive(self, hits: Sequence[Hit]) -> list[Hit]:
+        gate = Gate(self._context)
+
+        def work(tx: Tx) -> tuple[list[Hit], list[Record], list[str]]:
+            chosen, skipped = self._choose(tx, hits, gate)
+            taken = chosen if self.result.dry_run else removal.take(tx, chosen)
+            now = self._context.clock.micros()
+            start = max(self._next_at, now)
+            records = [self._pending(hit.record, start + place * self._interval) for place, hit in enumerate(taken)]
+            if records and not self.result.dry_run:
+                rows = [jobs.to_row(record, now, place) for place, record in enumerate(records)]
+                if not any(record.unique_key for record in records):
+                    jobs.add(tx, rows)
+                elif run_plan(jobs.add_plan(tx.dialect, rows), tx.connection):
+                    raise _KeyTaken
+                journal.record(tx, self._operation, len(records))
+            return removal.not_among(chosen, taken), records, skipped
+
+        try:
+            missed, records, skipped = (self._context.db.read if self.result.dry_run else self._context.db.write)(work)
+        except _KeyTaken:
+            return list(hits)
+        for why in skipped:
+            self._skip(why)
+        if records:
+            self.last = records[-1]
+            self._next_at = (self.last.run_at or 0) + self._interval
+            self.result.retried += len(records)
+            self.result.last_run_at = to_datetime(self.last.run_at)
+        return missed
+
+    def _choose(self, tx: Tx, hits: Sequence[Hit], gate: Gate) -> tuple[list[Hit], list[str]]:
+        held = jobs.held_keys(tx, [hit.record.unique_key for hit in hits if hit.record.unique_key])
+        chosen, skipped = [], []
+        for hit in hits:
+            record = hit.record
+            if record.redacted:
+                skipped.append("redacted")
+            elif gate.holds_as_finished(record):
+                skipped.append("hold")
+            elif record.unique_key in held:
+                skipped.append("unique_key")
+            elif record.status == "completed" and record.replay and record.replay == self._replay:
+                skipped.append("already_retried")
+            else:
+                chosen.append(hit)
+                held.update([record.unique_key] if record.unique_key else [])
+        return chosen, skipped
+
+    def _pending(self, record: Record, run_at: int) -> Record:
+        attempts = record.attempts
+        if attempts and record.result != NULL:
+            attempts = (*attempts[:-1], replace(attempts[-1], result=str(record.result, "utf-8")))
+        fresh = {"finished_at": None, "archived_at": None, "archived_by": None, "result": NULL, "spent": 0}
+        kept = {"attempts": attempts, "revivals": record.revivals + 1, "replay": self._replay}
+        return replace(record, status="pending", run_at=run_at, **fresh, **kept)
+
+    def _skip(self, why: str, count: int = 1) -> None:
+        self.result.skipped += count
+        self.result.skipped_because[why] = self.result.skipped_because.get(why, 0) + count

@@ -1,0 +1,1 @@
+"""Recurring schedules: their cron expressions, their ticks and their end."""

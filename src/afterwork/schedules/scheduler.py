@@ -1,0 +1,188 @@
+"""Turns the ticks of recurring schedules into jobs, and ends schedules."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from afterwork.context import Context
+from afterwork.model.errors import MissingKey
+from afterwork.model.ids import new_id
+from afterwork.model.instants import DAY
+from afterwork.model.job import SCHEDULES_QUEUE
+from afterwork.model.record import Record
+from afterwork.model.schedule import Definition
+from afterwork.model.text import MAX_NAME_LENGTH, check_choice, check_name
+from afterwork.queue.enqueue import Enqueuer
+from afterwork.queue.task import Task
+from afterwork.schedules.cron import Cron
+from afterwork.store import finished, schedules, workers
+from afterwork.store.schedules import Row
+from afterwork.store.transaction import Tx
+
+
+def schedule_tag(name: str) -> str:
+    return f"schedule:{name}"
+
+
+def define(
+    task: Task[..., Any], cron: str, timezone: str, overlap: str, *, name: str | None, payload: Mapping[str, Any]
+) -> Definition:
+    Cron(cron, timezone)
+    name = check_name(task.name if name is None else name, "A schedule name", MAX_NAME_LENGTH - len(schedule_tag("")))
+    template = task.new_record(dict(payload))
+    template.tags, template.run_at, template.trace = (*template.tags, schedule_tag(name)), None, None
+    return Definition(name, cron, timezone, template, skip_overlap=_skips(overlap))
+
+
+def _skips(overlap: str) -> bool:
+    return check_choice(overlap, "overlap rule", ("allow", "skip")) == "skip"
+
+
+class Scheduler:
+    def __init__(self, context: Context, enqueuer: Enqueuer) -> None:
+        self._context = context
+        self._enqueuer = enqueuer
+        # Made late, so that importing a module with a schedule needs neither a key nor the clock.
+        self.declared: dict[str, Callable[[], Definition]] = {}
+        self._reported: set[str] = set()
+
+    def declare(self, task: Task[..., Any], cron: str, timezone: str, overlap: str) -> None:
+        Cron(cron, timezone)
+        _skips(overlap)
+        task.arguments.encode({}, self._context.settings.max_payload_size)
+        self.declared[task.name] = lambda: replace(
+            define(task, cron, timezone, overlap, name=None, payload={}), declared=True
+        )
+
+    def put(self, definition: Definition) -> Row:
+        """Stores a schedule. Storing the same one again changes nothing; a different one replaces it."""
+        self._context.db.require_queue("hold schedules")
+        now = self._context.clock.micros()
+        fresh = Row(definition, Cron(definition.cron, definition.timezone).next_after(now), None)
+
+        def store(tx: Tx) -> Row:
+            schedules.put(tx, fresh, replace=False)
+            old = schedules.lock(tx, definition.name) or fresh
+            if old.terminated != "removed" and self._same(old.definition, definition):
+                return old
+            if not old.terminated:
+                self.terminate(tx, old, "replaced")
+            # A tick that fell due during a deploy still fires, under the new definition.
+            overdue = now - DAY < old.next_at <= now and old.terminated != "cancelled"
+            new = fresh._replace(next_at=old.next_at) if overdue else fresh
+            schedules.put(tx, new)
+            return new
+
+        return self._context.db.write(store)
+
+    def store_declared(self, *, only_removed: bool = False) -> None:
+        """`only_removed` brings back what others ended while this worker could not show that it was alive."""
+        removed = self._context.db.read(schedules.removed) if only_removed and self.declared else ()
+        for name in self.declared.keys() & removed if only_removed else self.declared:
+            try:
+                self.put(self.declared[name]())
+            except MissingKey as error:
+                self._report(name, error)
+
+    def retire_undeclared(self) -> None:
+        """Ends the schedules from code that neither this process nor any live worker declares."""
+
+        def undeclared(tx: Tx) -> list[str]:
+            names = [row.definition.name for row in schedules.active(tx) if row.definition.declared]
+            known = {name for worker in workers.alive(tx) for name in worker.schedules}
+            return [name for name in names if name not in known and name not in self.declared]
+
+        for name in self._context.db.read(undeclared):
+            if self.end(name, "removed"):
+                self._context.log.write(logging.WARNING, "schedule", f"Schedule {name} is gone from the code.")
+
+    def end(self, name: str, why: str) -> Record | None:
+        def work(tx: Tx) -> Record | None:
+            row = schedules.lock(tx, name)
+            return self.terminate(tx, row, why) if row and not row.terminated else None
+
+        return self._context.db.write(work)
+
+    def run_once(self) -> int:
+        """Fires what is due. Returns how many jobs that made."""
+        now = self._context.clock.micros()
+        due = self._context.db.read(lambda tx: schedules.active(tx, now))
+        return sum(self._fire(row.definition.name) for row in due)
+
+    def terminate(self, tx: Tx, row: Row, why: str) -> Record:
+        definition = row.definition
+        template, now = definition.template, self._context.clock.micros()
+        # The arguments stay the record's payload, where search, erasure and encryption reach them.
+        bare = replace(definition, template=Record(template.id, template.queue, template.task, why, 0, Raw(b"{}")))
+        record = replace(
+            template,
+            queue=SCHEDULES_QUEUE,
+            status="completed" if why == "ended" else "cancelled",
+            finished_at=now,
+            schedule=Raw(msgspec.json.encode(bare)),
+        )
+        finished.add(tx, [record])
+        if definition.declared:
+            schedules.put(tx, row._replace(terminated=why))
+        else:
+            schedules.remove(tx, definition.name)
+        return record
+
+    def _fire(self, name: str) -> bool:
+        def work(tx: Tx) -> tuple[bool, str | None]:
+            row, now = schedules.lock(tx, name), self._context.clock.micros()
+            if row is None or row.terminated:
+                return False, None
+            definition, fired, notice = row.definition, False, None
+            next_at = row.next_at
+            if next_at <= now and (definition.ends_at is None or next_at <= definition.ends_at):
+                cron = Cron(definition.cron, definition.timezone)
+                job = self._job_for(definition, next_at, now)
+                fired = self._enqueuer.add_in(tx, [job])[0] is job
+                if not fired:
+                    notice = f"Schedule {name} skipped a tick, because its last job has not finished."
+                elif cron.next_after(next_at) <= now:
+                    notice = f"Schedule {name} missed several ticks; one job stands for them all."
+                next_at = cron.next_after(now)
+                schedules.advance(tx, name, next_at)
+            if definition.ends_at is not None and next_at > definition.ends_at:
+                if now >= definition.ends_at:
+                    self.terminate(tx, row._replace(next_at=next_at), "ended")
+                else:
+                    schedules.advance(tx, name, definition.ends_at + 1)
+            return fired, notice
+
+        try:
+            fired, notice = self._context.db.write(work)
+        except MissingKey as error:
+            self._report(name, error)
+            return False
+        if notice:
+            self._context.log.write(logging.WARNING, "schedule", notice)
+        return fired
+
+    def _job_for(self, definition: Definition, tick: int, now: int) -> Record:
+        keyring, template = self._context.keyring, definition.template
+        job = replace(keyring.decrypt(template), id=new_id(), created_at=now, run_at=tick)
+        if definition.skip_overlap:
+            job.unique_key = job.unique_key or schedule_tag(definition.name)
+        return keyring.encrypt(job) if template.key_id else job
+
+    def _same(self, one: Definition, other: Definition) -> bool:
+        def essence(definition: Definition) -> bytes:
+            template = replace(self._context.keyring.decrypt(definition.template), id="", created_at=0)
+            return msgspec.json.encode([replace(definition, template=template), bool(definition.template.key_id)])
+
+        try:
+            return essence(one) == essence(other)
+        except MissingKey:  # its key was retired
+            return False
+
+    def _report(self, name: str, error: MissingKey) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            self._context.log.write(logging.ERROR, "schedule", f"Schedule {name} waits for a key. {error}")

@@ -1,0 +1,64 @@
+"""Runs due jobs one by one in the calling thread, through the same steps as a worker. It serves tests."""
+
+import asyncio
+import contextvars
+import secrets
+from collections.abc import Coroutine, Generator
+from typing import Any
+
+from afterwork.model.instants import DAY
+from afterwork.model.job import Job, Outcome
+from afterwork.model.record import decode_record
+from afterwork.queue.lifecycle import Settlement, settle
+from afterwork.store import claims, schedules
+from afterwork.store.claims import Claimer
+from afterwork.store.jobs import LAST_TURN
+from afterwork.worker.attempts import Attempts, Ending
+from afterwork.worker.running_job import Claim, RunningJob, capture_logs
+from afterwork.worker.worker import Parts
+
+_NAME = "inline"
+
+
+def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, Any, Ending], Ending, list[Job]]:
+    """Yields each async call for the caller to await, so that it works with or without a running loop."""
+    context, database = parts.context, parts.context.db
+    attempts = Attempts(context, parts.hooks)
+    claimer = Claimer(database.dialect, [queue] if queue else [], list(parts.tasks), context.keyring.ids)
+    capture_logs()
+    parts.scheduler.store_declared()
+    parts.scheduler.run_once()
+    ran: list[Job] = []
+    while True:
+        now, token = context.clock.micros(), secrets.randbits(63)
+        database.write(lambda tx: claims.promote(tx, now))  # noqa: B023
+        heads, _ = database.probe(lambda tx: claimer.survey(tx, with_suspects=True))
+        if not heads:
+            return ran
+        turn, name, _ = min(heads)
+        terms: dict[str, Any] = {"token": token, "worker": _NAME, "at": now, "lease": context.clock.offset + DAY}
+        for _, line in database.write(lambda tx: claimer.claim(tx, name, (turn, LAST_TURN), 1, **terms)):  # noqa: B023
+            record = decode_record(line)
+            job = RunningJob(record, parts.tasks[record.task], Claim(token, _NAME, 0, 0, context.clock))
+            job.record = context.keyring.decrypt(record)
+            if job.definition.is_async:
+                ending = yield _call_with_timeout(attempts, job)
+            else:
+                ending = contextvars.copy_context().run(attempts.call, job)
+            record = attempts.conclude(job, ending, now, context.clock.micros())
+            settle(database, [Settlement(token, record)])
+            ran.append(context.keyring.to_job(record))
+
+
+def next_event(parts: Parts) -> int | None:
+    """When the next tick, delay or retry is due."""
+    due = parts.context.db.read(lambda tx: (schedules.next_due(tx, 0), claims.next_due(tx)))
+    return min(filter(None, due), default=None)
+
+
+async def _call_with_timeout(attempts: Attempts, job: RunningJob) -> Ending:
+    call = asyncio.create_task(attempts.acall(job))
+    job.interrupt = lambda _: call.cancel()
+    if not (await asyncio.wait([call], timeout=job.definition.options.timeout))[0]:
+        job.stop(Outcome.TIMED_OUT)
+    return await call
