@@ -17,7 +17,7 @@ import pytest
 from afterwork import App, ArchivalConfig, current_job
 from support import folder_url, passes, tiers_to
 
-SAMPLES = sorted(Path(__file__).with_name("samples").iterdir()) if __name__ != "__main__" else []
+SAMPLES = sorted((Path(__file__).parents[1] / "samples").iterdir()) if __name__ != "__main__" else []
 KEY = "sample:" + "A" * 43
 
 

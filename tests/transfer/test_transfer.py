@@ -14,7 +14,7 @@ from afterwork.model.keyring import new_key
 from afterwork.transfer import files
 from support import AT_ONCE, add_finished, command, count, folder_url, passes, tiers_to
 
-CELERY = (Path(__file__).parent.parent / "examples/celery_history/results.csv").read_text()
+CELERY = (Path(__file__).parents[2] / "examples/celery_history/results.csv").read_text()
 KEY = new_key("k")
 
 

@@ -14,7 +14,7 @@ from sqlalchemy import make_url
 from servers import free_port
 from support import wait_until
 
-PROJECT = Path(__file__).parent.parent / "examples" / "django_project"
+PROJECT = Path(__file__).parents[2] / "examples" / "django_project"
 TOKEN = "a-token-that-is-only-for-this-test"
 
 

@@ -225,6 +225,6 @@ def test_mypy_checks_the_arguments():
         "f.enqueue(n=1)\nf.using(delay='5m').enqueue(n='one')\n"
     )
     mypy = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--no-site-packages", "--ignore-missing-imports"]
-    source = str(Path(__file__).parent.parent / "src")
+    source = str(Path(__file__).parents[2] / "src")
     output = subprocess.run([*mypy, "typed.py"], capture_output=True, text=True, env={"MYPYPATH": source}).stdout
     assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["6"]
