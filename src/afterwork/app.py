@@ -9,7 +9,7 @@ from afterwork.api.jobs import Jobs
 from afterwork.api.monitoring import Monitor
 from afterwork.api.queues import Queues
 from afterwork.api.schedules import Schedules
-from afterwork.archive.deletion.floors import store_configured_floors
+from afterwork.archive.deletion.floors import store_configured_guards
 from afterwork.archive.tiers import Tiers
 from afterwork.config.loading import ConfigPath, load_settings
 from afterwork.config.settings import Settings
@@ -122,7 +122,7 @@ class App:
         steps |= self._tiers.migrate(check)
         if not check and database.identity.role == "queue":
             self._tiers.check()
-            store_configured_floors(self.context)
+            store_configured_guards(self.context)
         return steps
 
     def worker(self, **options: Unpack[WorkerKeys]) -> Worker:

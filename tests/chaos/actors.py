@@ -72,7 +72,7 @@ def produce(plan, stop_file):
 def work(plan):
     logging.basicConfig(handlers=[logging.NullHandler()])
     if plan.without_fence:
-        writer.settle = _settle_unfenced(writer.settle)
+        writer.end_claims = _unfenced(writer.end_claims)
     make_app(plan).run_worker(lease=f"{plan.lease}s", role="executor")
 
 
@@ -92,11 +92,11 @@ def _ack(job_id, key):
     return f"{job_id} {key}\n"
 
 
-def _settle_unfenced(settle):
+def _unfenced(end_claims):
     """Writes a worker's outcomes even when its claim has ended."""
 
     def unfenced(database, batch):
-        stale = [one.record for one in settle(database, batch) if one.record.finished_at]
+        stale = [one.record for one in end_claims(database, batch) if one.record.finished_at]
         database.write(lambda tx: (jobs.remove(tx, [record.id for record in stale]), finished.add(tx, stale)))
         return ()
 

@@ -16,7 +16,7 @@ import pytest
 
 from afterwork import Backoff, Conflict, Fail, JobFailed, Retry, current_job
 from afterwork.model.record import decode_record
-from afterwork.queue.lifecycle import Settlement, settle
+from afterwork.queue.lifecycle import Release, end_claims
 from support import AT_ONCE, count, refuse_inserts, running_worker, sql, wait_until
 
 
@@ -412,7 +412,7 @@ def test_a_stale_attempt_changes_nothing_after_the_job_was_archived(app):
         archived = app.jobs.get(job.id)
         release.set()
     assert outcomes(archived) == ["lost", "completed"]
-    assert len(settle(app.context.db, [Settlement(calls[0], stale)])) == 1
+    assert len(end_claims(app.context.db, [Release(calls[0], stale)])) == 1
     assert (app.jobs.list(), count(app, "finished"), count(app, "jobs")) == ([archived], 0, 0)
 
 

@@ -14,13 +14,13 @@ from afterwork.archive.integrity.rekey import rekey
 from afterwork.archive.integrity.verify import verify
 from afterwork.archive.retention.archive import Archiver
 from afterwork.archive.retention.explain import explain
-from afterwork.archive.retention.garbage import collect
+from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.scheduled_pass import run_pass
 from afterwork.archive.tiers import Tiers
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.context import Context, actor, optional_reason
 from afterwork.model import results
-from afterwork.model.async_wrappers import twin
+from afterwork.model.async_wrappers import to_async
 from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import DatabaseUnavailable, InvalidInput, NotMigrated
 from afterwork.model.filter import parse_filter
@@ -29,7 +29,7 @@ from afterwork.model.instants import Instant, span, to_datetime, to_micros
 from afterwork.model.job import Job, Reason, Status
 from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
 from afterwork.model.text import check_choice, check_int, check_name
-from afterwork.queue.retry import Revival
+from afterwork.queue.retry import Rerun
 from afterwork.store import catalog, guards, journal
 from afterwork.store.catalog import Totals
 from afterwork.store.journal import Operation
@@ -54,7 +54,7 @@ class Archive:
         if policy.keep_at_least is not None or policy.delete_after == "never":
             # This may run on import. A floor that cannot be stored yet is stored by migrate or a worker.
             with suppress(NotMigrated, DatabaseUnavailable):
-                floors.store_configured_floors(context)
+                floors.store_configured_guards(context)
 
     def get_policy(self, queue: str | None = None) -> ArchivalPolicy:
         """The policy in force for a queue, or the default."""
@@ -86,7 +86,7 @@ class Archive:
         archiver = Archiver(self._context, reason=why, by=actor(by), queue=queue, policy=policy, config=config)
         if dry_run:
             return archiver.dry_run(max_batches)
-        floors.store_configured_floors(self._context)
+        floors.store_configured_guards(self._context)
         result = archiver.result
         total = archiver.total(max_batches) if on_progress or on_event else 0
         reported = (0, total)
@@ -123,7 +123,7 @@ class Archive:
         """Makes an archived job pending again, with its attempts so far and a fresh budget of them."""
         checked = parse_id(job_id)
         operation = Operation("restore", actor(by), self._context.db.now(), details={"job_id": checked})
-        record = Revival(self._context, self._tiers, operation).one(checked, archived_only=True)
+        record = Rerun(self._context, self._tiers, operation).one(checked, archived_only=True)
         return self._context.keyring.to_job(record)
 
     def purge(
@@ -153,10 +153,10 @@ class Archive:
         )
         selection: dict[str, Any] = {"queue": wanted.queue, "statuses": wanted.status, "archived_until": cutoff - 1}
         if not dry_run:
-            floors.store_configured_floors(context)
+            floors.store_configured_guards(context)
         result = purge.run(lambda _: cutoff - 1, on_progress=on_progress, **selection)
         if not dry_run:
-            result.errors += collect(context, self._tiers).errors
+            result.errors += collect_garbage(context, self._tiers).errors
         return result
 
     def stats(self, queue: str | None = None) -> ArchiveStats:
@@ -200,7 +200,7 @@ class Archive:
     ) -> results.ReconcileResult:
         """Rebuilds the catalog from the tiers. `source` names the lost database that this one replaces."""
         result = Reconciliation(self._context, self._tiers, actor(by)).run(source, forget_missing)
-        result.problems += collect(self._context, self._tiers).errors
+        result.problems += collect_garbage(self._context, self._tiers).errors
         return result
 
     def floors(self) -> dict[str, timedelta]:
@@ -223,15 +223,15 @@ class Archive:
         """Encrypts every stored job that has an older key with the current one."""
         return rekey(self._context, self._tiers, actor(by))
 
-    alist = twin(list)
-    astats = twin(stats)
-    ahistory = twin(history)
-    aexplain = twin(explain)
-    afloors = twin(floors)
-    averify = twin(verify)
-    arun = twin(run)
-    arestore = twin(restore)
-    apurge = twin(purge)
+    alist = to_async(list)
+    astats = to_async(stats)
+    ahistory = to_async(history)
+    aexplain = to_async(explain)
+    afloors = to_async(floors)
+    averify = to_async(verify)
+    arun = to_async(run)
+    arestore = to_async(restore)
+    apurge = to_async(purge)
 
 
 def _usage(rows: builtins.list[Totals]) -> Usage:

@@ -5,7 +5,7 @@ from typing import Unpack
 from uuid import UUID
 
 from afterwork.context import Context, actor, optional_reason
-from afterwork.model.async_wrappers import twin
+from afterwork.model.async_wrappers import to_async
 from afterwork.model.errors import InvalidInput, NotFound
 from afterwork.model.filter import FilterKeys, parse_filter
 from afterwork.model.ids import new_id, parse_id
@@ -39,7 +39,7 @@ class Holds:
     def list(self) -> builtins.list[Hold]:
         return [*map(_public, self._context.db.read(guards.read_holds))]
 
-    alist = twin(list)
+    alist = to_async(list)
 
     def release(self, hold_id: UUID | str, *, by: str | None = None) -> Hold:
         checked, who = parse_id(hold_id, "hold"), actor(by)

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from afterwork.archive.deletion.erase import Erasure
 from afterwork.archive.query.aggregate import count, group
-from afterwork.archive.query.get import get
+from afterwork.archive.query.get import get_job
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context, actor, optional_reason
-from afterwork.model.async_wrappers import iterate_on_a_thread, twin
+from afterwork.model.async_wrappers import iterate_on_a_thread, to_async
 from afterwork.model.durations import Duration, parse_duration, parse_rate
 from afterwork.model.errors import Conflict, InvalidInput, JobFailed
 from afterwork.model.filter import Filter, FilterKeys, parse_filter
@@ -29,7 +29,7 @@ from afterwork.model.keyring import Keyring
 from afterwork.model.results import CancelResult, EraseResult, Group, ImportResult, OnProgress, RetryResult
 from afterwork.model.text import check_int
 from afterwork.queue import lifecycle
-from afterwork.queue.retry import Revival
+from afterwork.queue.retry import Rerun
 from afterwork.store.journal import Operation
 
 JobId = UUID | str
@@ -51,7 +51,7 @@ class Jobs:
         self._tiers = tiers
 
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
-        hit = get(self._context, self._tiers, parse_id(job_id))
+        hit = get_job(self._context, self._tiers, parse_id(job_id))
         return self._keys(decrypt).to_job(hit.record, hit.archived)
 
     def find(
@@ -154,7 +154,7 @@ class Jobs:
         """Makes a finished job pending again, whether it is archived or not."""
         checked = parse_id(job_id)
         operation = Operation("retry", actor(by), self._context.db.now(), details={"job_id": checked})
-        record = Revival(self._context, self._tiers, operation).one(checked, archived_only=False)
+        record = Rerun(self._context, self._tiers, operation).one(checked, archived_only=False)
         return self._context.keyring.to_job(record)
 
     def retry_matching(
@@ -170,8 +170,8 @@ class Jobs:
         wanted = _required(parse_filter(**filter), "retry")
         details = {"filter": wanted.outline()} | ({"rate": rate} if rate else {})
         operation = Operation("retry", actor(by), self._context.db.now(), wanted.queue, None, details)
-        revival = Revival(self._context, self._tiers, operation, interval=parse_rate(rate).interval if rate else 0)
-        return revival.matching(wanted, dry_run=dry_run, on_progress=on_progress)
+        rerun = Rerun(self._context, self._tiers, operation, interval=parse_rate(rate).interval if rate else 0)
+        return rerun.matching(wanted, dry_run=dry_run, on_progress=on_progress)
 
     def erase(
         self,
@@ -214,13 +214,13 @@ class Jobs:
         options = ImportOptions(queue, columns or {}, date_order)
         return Import(self._context, self._tiers, path, options, actor(by)).run(dry_run, on_progress)
 
-    aget = twin(get)
-    alist = twin(list)
-    apage = twin(page)
-    acount = twin(count)
-    agroup = twin(group)
-    acancel = twin(cancel)
-    aretry = twin(retry)
+    aget = to_async(get)
+    alist = to_async(list)
+    apage = to_async(page)
+    acount = to_async(count)
+    agroup = to_async(group)
+    acancel = to_async(cancel)
+    aretry = to_async(retry)
 
     def _keys(self, decrypt: bool) -> Keyring:
         return self._context.keyring if decrypt else _NO_KEYS
@@ -236,7 +236,7 @@ class Jobs:
         if job.status != Status.COMPLETED:
             raise JobFailed(f"Job {job.id} ended as {job.status}" + (f": {job.error}" if job.error else "."))
         if job.locked:
-            self._context.keyring.decrypt(get(self._context, self._tiers, str(job.id)).record)
+            self._context.keyring.decrypt(get_job(self._context, self._tiers, str(job.id)).record)
         return job.result
 
 

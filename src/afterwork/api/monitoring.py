@@ -7,7 +7,7 @@ from afterwork.api.queues import Queues
 from afterwork.archive.retention import lag
 from afterwork.context import Context
 from afterwork.context.oplog import LEVELS, SOURCES, Source
-from afterwork.model.async_wrappers import twin
+from afterwork.model.async_wrappers import to_async
 from afterwork.model.durations import Duration, parse_duration, roughly
 from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
@@ -31,7 +31,7 @@ class Monitor:
             lambda tx: (workers.alive(tx), last_pass(tx), tx.dialect.oldest_transaction(tx))
         )
         queues = Queues(context).list()
-        lags = lag.measure(context) if context.db.identity.role == "queue" else []
+        lags = lag.measure_lag(context) if context.db.identity.role == "queue" else []
         problems = [_describe(one) for one in lags if one.seconds > allowed]
         problems += [f"The last pass failed. {error}" for error in (last_pass.errors if last_pass else ())]
         warnings = [
@@ -84,8 +84,8 @@ class Monitor:
         """All attempts ever, by queue, outcome and duration."""
         return self._context.db.read(activity.all_time)
 
-    astatus = twin(status)
-    alogs = twin(logs)
+    astatus = to_async(status)
+    alogs = to_async(logs)
 
 
 def _level(name: str) -> int:

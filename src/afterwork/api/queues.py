@@ -5,7 +5,7 @@ from typing import Any
 
 from afterwork.config.settings import MAX_QUEUE_CONCURRENCY
 from afterwork.context import Context
-from afterwork.model.async_wrappers import twin
+from afterwork.model.async_wrappers import to_async
 from afterwork.model.durations import parse_rate
 from afterwork.model.instants import SECOND
 from afterwork.model.results import QueueInfo
@@ -34,7 +34,7 @@ class Queues:
                 info.oldest_wait_seconds = max(info.oldest_wait_seconds, waited)
         return sorted(found.values(), key=lambda info: info.name)
 
-    alist = twin(list)
+    alist = to_async(list)
 
     def pause(self, queue: str) -> None:
         """Workers claim no more of its jobs. Those already claimed still run."""

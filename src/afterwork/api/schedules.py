@@ -11,7 +11,7 @@ import msgspec
 from afterwork.archive.query.search import Search
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
-from afterwork.model.async_wrappers import twin
+from afterwork.model.async_wrappers import to_async
 from afterwork.model.errors import Conflict, InvalidInput, NotFound
 from afterwork.model.filter import Filter
 from afterwork.model.instants import Instant, to_datetime, to_micros
@@ -85,8 +85,8 @@ class Schedules:
             raise Conflict(f"Schedule {schedule.name} is already terminated.")
         return self._terminated(record, None, self._context.keyring)
 
-    alist = twin(list)
-    aget = twin(get)
+    alist = to_async(list)
+    aget = to_async(get)
 
     def _search(self) -> Search:
         return Search(self._context, self._tiers, Filter(queue=SCHEDULES_QUEUE), newest_first=True)

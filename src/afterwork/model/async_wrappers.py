@@ -1,4 +1,4 @@
-"""Makes the `a...` twin of a method, so that its logic is written once."""
+"""Makes the `a...` to_async of a method, so that its logic is written once."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -11,7 +11,7 @@ _R = TypeVar("_R")
 _BATCH = 200
 
 
-def twin(method: Callable[_P, _R]) -> Callable[_P, Coroutine[Any, Any, _R]]:
+def to_async(method: Callable[_P, _R]) -> Callable[_P, Coroutine[Any, Any, _R]]:
     @wraps(method)
     async def on_a_thread(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         return await asyncio.to_thread(method, *args, **kwargs)

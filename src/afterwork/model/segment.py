@@ -72,14 +72,14 @@ class Locator(NamedTuple):
     fingerprints: bytes
 
 
-class Signposts(NamedTuple):
+class SegmentIndex(NamedTuple):
     """What the catalog keeps of a segment's jobs, to find them without opening it."""
 
     locators: list[Locator]
     tag_sieve: bytes
     value_sieve: bytes | None = None  # until a pass has made it
 
-    def renamed(self, segment_id: str) -> "Signposts":
+    def renamed(self, segment_id: str) -> "SegmentIndex":
         return self._replace(locators=[locator._replace(segment_id=segment_id) for locator in self.locators])
 
 

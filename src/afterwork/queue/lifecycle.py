@@ -18,7 +18,7 @@ from afterwork.store.transaction import Tx
 _FEW_CLAIMS = 4
 
 
-class Settlement(Struct, gc=False):
+class Release(Struct, gc=False):
     token: int
     record: Record
     kind: Literal["ran", "unstarted", "requeued", "suspect"] = "ran"
@@ -28,12 +28,12 @@ class _ClaimLost(Exception):
     pass
 
 
-def settle(database: Database, batch: Sequence[Settlement]) -> Sequence[Settlement]:
+def end_claims(database: Database, batch: Sequence[Release]) -> Sequence[Release]:
     """Writes a batch in one transaction. Returns those that were refused, because their claim is gone."""
     by_token: dict[int, list[str]] = {}
     for token, group in groupby(batch, attrgetter("token")):
-        by_token.setdefault(token, []).extend([settlement.record.id for settlement in group])
-    ended = [settlement.record for settlement in batch if settlement.record.finished_at is not None]
+        by_token.setdefault(token, []).extend([release.record.id for release in group])
+    ended = [release.record for release in batch if release.record.finished_at is not None]
     if len(by_token) <= _FEW_CLAIMS and len(ended) == len(batch):
         rows = finished.to_rows(ended)  # before any lock is taken
 
@@ -45,25 +45,25 @@ def settle(database: Database, batch: Sequence[Settlement]) -> Sequence[Settleme
         with suppress(_ClaimLost):
             database.write(finish_all)
             return ()
-    return database.write(lambda tx: settle_in(tx, batch, database.clock.micros()))
+    return database.write(lambda tx: end_claims_in(tx, batch, database.clock.micros()))
 
 
-def settle_in(tx: Tx, batch: Sequence[Settlement], now: int) -> list[Settlement]:
-    cancelling = claims.owners(tx, [settlement.record.id for settlement in batch], lock=True)
+def end_claims_in(tx: Tx, batch: Sequence[Release], now: int) -> list[Release]:
+    cancelling = claims.owners(tx, [release.record.id for release in batch], lock=True)
     refused, ended, released, changed = [], [], [], []
-    for settlement in batch:
-        record = settlement.record
-        cancel = cancelling.get((record.id, settlement.token))
+    for release in batch:
+        record = release.record
+        cancel = cancelling.get((record.id, release.token))
         if cancel is None:
-            refused.append(settlement)
+            refused.append(release)
         elif record.finished_at is not None:
             ended.append(record)
         elif cancel:
             ended.append(_cancelled(record, now))
-        elif settlement.kind == "unstarted":
+        elif release.kind == "unstarted":
             released.append(record.id)
         else:
-            changed.append((record, settlement.kind == "suspect"))
+            changed.append((record, release.kind == "suspect"))
     _finish(tx, ended)
     claims.release(tx, released)
     claims.requeue(tx, changed, now)

@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from afterwork.archive.deletion import removal
-from afterwork.archive.deletion.guard import Gate
-from afterwork.archive.query.get import Hit, get
+from afterwork.archive.deletion.guard import Guard
+from afterwork.archive.query.get import Hit, get_job
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
@@ -35,7 +35,7 @@ class _KeyTaken(Exception):
     pass
 
 
-class Revival:
+class Rerun:
     def __init__(self, context: Context, tiers: Tiers, operation: Operation, *, interval: int = 0) -> None:
         """`interval` is the time between two jobs, in microseconds."""
         context.db.require_queue("run jobs again")
@@ -50,13 +50,13 @@ class Revival:
 
     def one(self, job_id: str, *, archived_only: bool) -> Record:
         while self.last is None:
-            hit = get(self._context, self._tiers, job_id)
+            hit = get_job(self._context, self._tiers, job_id)
             if archived_only and hit.segment is None:
                 raise JobNotFound(f"Job {job_id} is not in the archive; it is live, and {hit.record.status}.")
             if hit.record.finished_at is None:
                 raise Conflict(f"Job {job_id} is still {hit.record.status}.")
             self._operation = dataclasses.replace(self._operation, queue=hit.record.queue)
-            self._revive([hit])
+            self._make_pending([hit])
             for why in self.result.skipped_because:
                 raise Conflict(f"Job {job_id} cannot run again: it {_WHY_NOT[why]}.")
         return self.last
@@ -73,18 +73,20 @@ class Revival:
         self.result.dry_run = dry_run
         search = Search(self._context, self._tiers, wanted)
         for hits in in_batches(search):
-            removal.until_taken(self._context, self._tiers, hits, self._revive, lambda hit: search.matches(hit.record))
+            removal.until_taken(
+                self._context, self._tiers, hits, self._make_pending, lambda hit: search.matches(hit.record)
+            )
             if on_progress:
                 on_progress(self.result.retried, 0)
         if search.unreadable:
             self._skip("unreadable", search.unreadable)
         return self.result
 
-    def _revive(self, hits: Sequence[Hit]) -> list[Hit]:
-        gate = Gate(self._context)
+    def _make_pending(self, hits: Sequence[Hit]) -> list[Hit]:
+        guard = Guard(self._context)
 
         def work(tx: Tx) -> tuple[list[Hit], list[Record], list[str]]:
-            chosen, skipped = self._choose(tx, hits, gate)
+            chosen, skipped = self._choose(tx, hits, guard)
             taken = chosen if self.result.dry_run else removal.take(tx, chosen)
             now = self._context.clock.micros()
             start = max(self._next_at, now)
@@ -111,14 +113,14 @@ class Revival:
             self.result.last_run_at = to_datetime(self.last.run_at)
         return missed
 
-    def _choose(self, tx: Tx, hits: Sequence[Hit], gate: Gate) -> tuple[list[Hit], list[str]]:
+    def _choose(self, tx: Tx, hits: Sequence[Hit], guard: Guard) -> tuple[list[Hit], list[str]]:
         held = jobs.held_keys(tx, [hit.record.unique_key for hit in hits if hit.record.unique_key])
         chosen, skipped = [], []
         for hit in hits:
             record = hit.record
             if record.redacted:
                 skipped.append("redacted")
-            elif gate.holds_as_finished(record):
+            elif guard.holds_as_finished(record):
                 skipped.append("hold")
             elif record.unique_key in held:
                 skipped.append("unique_key")

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, bindparam, delete, func, select, update
 
 from afterwork.model.ids import LOWEST_ID
 from afterwork.model.job import LOCAL, SCHEDULES_QUEUE
-from afterwork.model.segment import Locator, Segment, Signposts
+from afterwork.model.segment import Locator, Segment, SegmentIndex
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
 from afterwork.store.tables import bodies, locators, segments
@@ -38,14 +38,14 @@ def to_segment(row: Sequence[Any]) -> Segment:
     return Segment(**values)
 
 
-def add(tx: Tx, entries: Sequence[tuple[Segment, Signposts]]) -> None:
+def add(tx: Tx, entries: Sequence[tuple[Segment, SegmentIndex]]) -> None:
     rows = [
-        (*msgspec.structs.astuple(header)[:-1], " ".join(header.removed) or None, *signposts[1:])
-        for header, signposts in entries
+        (*msgspec.structs.astuple(header)[:-1], " ".join(header.removed) or None, *index[1:])
+        for header, index in entries
     ]
     if rows:
-        tx.insert(segments, (*_FIELDS, *Signposts._fields[1:]), rows)
-        tx.insert(locators, Locator._fields, [one for _, signposts in entries for one in signposts.locators])
+        tx.insert(segments, (*_FIELDS, *SegmentIndex._fields[1:]), rows)
+        tx.insert(locators, Locator._fields, [one for _, index in entries for one in index.locators])
 
 
 def drop(tx: Tx, headers: Sequence[Segment]) -> None:
@@ -61,7 +61,7 @@ def mark_removed(tx: Tx, header: Segment, ids: Sequence[str]) -> None:
     tx.execute(update(segments).where(segments.c.id == header.id).values(values | {"version": header.version + 1}))
 
 
-def set_value_sieve(tx: Tx, segment_id: str, sieve: bytes) -> None:
+def set_value_bloom(tx: Tx, segment_id: str, sieve: bytes) -> None:
     tx.execute(update(segments).where(segments.c.id == segment_id).values(value_sieve=sieve))
 
 
@@ -90,7 +90,7 @@ def pages(
     archived_until: int | None = None,
     all_archived_until: int | None = None,
     smaller_than: tuple[int, int] | None = None,
-    without_sieve: bool = False,
+    without_value_bloom: bool = False,
     after: str = LOWEST_ID,
 ) -> Iterator[list[Segment]]:
     """Headers in the order in which they were made, with no snapshot held between pages."""
@@ -101,7 +101,7 @@ def pages(
     where += [] if archived_until is None else [column.archived_min <= archived_until]
     where += [] if all_archived_until is None else [column.archived_at <= all_archived_until]
     where += [column.jobs < smaller_than[0], column.original_bytes < smaller_than[1]] if smaller_than else []
-    where += [column.value_sieve.is_(None)] if without_sieve else []
+    where += [column.value_sieve.is_(None)] if without_value_bloom else []
     query = select(*HEADER).where(*where).order_by(column.id).limit(_PAGE)
     while rows := database.read(lambda tx: tx.rows(query.where(column.id > after))):  # noqa: B023
         yield [to_segment(row) for row in rows]
@@ -122,11 +122,11 @@ def small_objects(tx: Tx, tier: str, prefix: str, below: int) -> list[tuple[str,
     return sorted(((name, int(total)) for name, total in rows), key=lambda row: row[1])
 
 
-def signposts_of(tx: Tx, segment_id: str) -> Signposts | None:
+def index_of(tx: Tx, segment_id: str) -> SegmentIndex | None:
     query = select(*[locators.c[name] for name in Locator._fields]).where(locators.c.segment_id == segment_id)
     places = sorted(Locator(*row) for row in tx.rows(query))
     sieves = tx.rows(select(segments.c.tag_sieve, segments.c.value_sieve).where(segments.c.id == segment_id))
-    return Signposts(places, *sieves[0]) if sieves else None
+    return SegmentIndex(places, *sieves[0]) if sieves else None
 
 
 def totals(tx: Tx, *, with_schedules: bool = False) -> list[Totals]:

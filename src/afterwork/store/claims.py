@@ -35,7 +35,7 @@ class Lapsed(NamedTuple):
     suspect: bool
 
 
-class Claimer:
+class ClaimQueries:
     """The hot statements of one worker, compiled once for its queues, tasks and keys."""
 
     def __init__(self, dialect: Dialect, served: Sequence[str], tasks: Sequence[str], key_ids: Sequence[str]) -> None:
@@ -43,7 +43,7 @@ class Claimer:
         has_key = or_(jobs.c.key_id.is_(None), *[jobs.c.key_id == key_id for key_id in key_ids])
         self._runnable = and_(jobs.c.task.in_(tasks), has_key)
         self._names = dialect.queue_names(jobs_by_turn, _READY)
-        self._survey = dialect.compile(self._survey_query(dialect, served))
+        self._heads = dialect.compile(self._heads_query(dialect, served))
         turns = jobs.c.turn.between(bindparam("first", type_=BigInteger), bindparam("last", type_=BigInteger))
         self._take = dialect.taker(
             jobs_by_turn,
@@ -57,7 +57,7 @@ class Claimer:
             },
         )
 
-    def _survey_query(self, dialect: Dialect, served: Sequence[str]) -> Any:
+    def _heads_query(self, dialect: Dialect, served: Sequence[str]) -> Any:
         names = self._names.table
         head = select(jobs.c.turn).where(
             _READY, jobs.c.queue == names.c.name, jobs.c.turn >= bindparam("first", type_=BigInteger), self._runnable
@@ -70,11 +70,11 @@ class Claimer:
         )
         return union_all(heads, select(dialect.using(_NEXT_DUE, jobs_by_due).scalar_subquery(), null(), null(), null()))
 
-    def survey(self, tx: Tx, with_suspects: bool) -> tuple[list[Head], int | None]:
+    def read_heads(self, tx: Tx, with_suspects: bool) -> tuple[list[Head], int | None]:
         """The head of each queue that has work, and when the next scheduled job is due."""
         heads, next_due = [], None
         params = {"first": SUSPECT_TURN if with_suspects else 0, **self._names.params(tx)}
-        for turn, queue, concurrency, rate in tx.dialect.fetch(tx, self._survey, params):
+        for turn, queue, concurrency, rate in tx.dialect.fetch(tx, self._heads, params):
             if queue is None:
                 next_due = turn
             elif turn is not None:

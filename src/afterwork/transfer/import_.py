@@ -9,7 +9,7 @@ from typing import IO
 import msgspec
 
 from afterwork.archive.format.segment import Stamp, reseal_all, store_locally
-from afterwork.archive.query.get import get_many
+from afterwork.archive.query.get import get_jobs
 from afterwork.archive.query.search import BATCH_JOBS
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
@@ -94,7 +94,7 @@ class Import:
         if not dry_run:
             meta.lock_for_adding_history(tx)
         by_id = {record.id: (record, stamp) for record, stamp in batch}
-        present = get_many(self._context, self._tiers, list(by_id))
+        present = get_jobs(self._context, self._tiers, list(by_id))
         # Read second, so that a job erased meanwhile is in at least one of the two.
         erased = lookup.erased_among(tx, list(by_id))
         new = [entry for job_id, entry in by_id.items() if job_id not in present and job_id not in erased]

@@ -27,7 +27,7 @@ _HEADERS = {
 }
 
 
-class Gate:
+class AccessCheck:
     def __init__(self, app: ASGIApp, authenticate: Authenticate | None) -> None:
         self._inner = app
         self._authenticate = authenticate

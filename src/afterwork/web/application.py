@@ -1,4 +1,4 @@
-"""Puts the routes, the gate and the OpenAPI description together."""
+"""Puts the routes, the access check and the OpenAPI description together."""
 
 from datetime import timedelta
 from importlib.metadata import version
@@ -11,7 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from afterwork.app import App
-from afterwork.web.access import Gate
+from afterwork.web.access import AccessCheck
 from afterwork.web.api import archive, controls, jobs, monitoring
 from afterwork.web.credentials import Authenticate, Tokens
 from afterwork.web.operations import Operations
@@ -34,7 +34,7 @@ def assemble(app: App, tokens: Tokens, authenticate: Authenticate | None, max_la
         telemetry={"tracing": False, "logs": False},
     )
     web.state.site = Site(app, tokens, Operations(app), max_lag)
-    web.add_middleware(Gate, authenticate=authenticate)
+    web.add_middleware(AccessCheck, authenticate=authenticate)
     for kind in (HTTPException, RequestValidationError):
         web.add_exception_handler(kind, error_reply)
     for part in (archive, jobs, controls, monitoring):

@@ -51,7 +51,7 @@ class Config(Body):
     verify_compression: bool | None = None
 
 
-class RunArchival(Command):
+class ArchiveCommand(Command):
     kind = "archive"
     dry_run: bool = False
     queue: str | None = None
@@ -71,7 +71,7 @@ class RunArchival(Command):
         )
 
 
-class Purge(Command):
+class PurgeCommand(Command):
     kind = "purge"
     older_than: str = Field(description="Jobs archived before this go.", json_schema_extra={"format": "date-time"})
     queue: str | None = None
@@ -95,7 +95,7 @@ class Purge(Command):
         )
 
 
-class Retry(Command):
+class RetryCommand(Command):
     kind = "retry"
     filter: FilterBody
     rate: str | None = Field(default=None, description="Spreads the jobs out.", examples=["5/s"])
@@ -105,7 +105,7 @@ class Retry(Command):
         return app.jobs.retry_matching(rate=self.rate, dry_run=self.dry_run, by=by, on_progress=on_progress, **keys)
 
 
-class Cancel(Command):
+class CancelCommand(Command):
     kind = "cancel"
     filter: FilterBody
 
@@ -113,7 +113,7 @@ class Cancel(Command):
         return app.jobs.cancel_matching(dry_run=self.dry_run, **self.filter.as_keys())
 
 
-class Erase(Command):
+class EraseCommand(Command):
     kind = "erase"
     filter: FilterBody
     redact: bool = Field(default=False, description="Blank the contents, and keep the record that the job ran.")

@@ -23,7 +23,7 @@ _REMEMBERED = 100
 
 
 @dataclass
-class Operation:
+class Progress:
     id: UUID
     kind: str
     by: str
@@ -40,7 +40,7 @@ class Operation:
 class Run:
     def __init__(self, app: App, command: Command, user: User) -> None:
         self.command = command
-        self.operation = Operation(as_uuid(new_id()), command.kind, user.name, command.dry_run, app.clock.now())
+        self.operation = Progress(as_uuid(new_id()), command.kind, user.name, command.dry_run, app.clock.now())
         self.http_status = 200
         self._app = app
         self._ended: Future[None] = Future()
@@ -90,10 +90,10 @@ class Operations:
         self._runs = [run, *kept]
         return run
 
-    def list(self) -> tuple[Operation, ...]:
+    def list(self) -> tuple[Progress, ...]:
         return tuple(run.operation for run in self._runs)
 
-    def running(self) -> tuple[Operation, ...]:
+    def running(self) -> tuple[Progress, ...]:
         return tuple(operation for operation in self.list() if operation.state == "running")
 
     def get(self, operation_id: str) -> Run:

@@ -14,31 +14,31 @@ from afterwork.model.record import decode_record
 from afterwork.queue.task import Task
 from afterwork.store import claims
 from afterwork.store.bounded_reads import is_cut_short, next_limit
-from afterwork.store.claims import Claimer, Head
+from afterwork.store.claims import ClaimQueries, Head
 from afterwork.store.jobs import LAST_TURN, SUSPECT_TURN, TIME_BITS
 from afterwork.store.transaction import Tx
 from afterwork.worker.limits import Allowance
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import Claim, RunningJob
-from afterwork.worker.state import Holdings
+from afterwork.worker.state import WorkerState
 
 _LARGEST_CLAIM = 1000
 # A worker claims ahead only as many jobs as it finished in this many seconds.
 _HORIZON = 0.1
 _POLL = 1.0
 _LIMITED_POLL = 0.05
-# Behind an old snapshot a survey wades through dead rows. Past this cost, claims go on from where
+# Behind an old snapshot a read_heads wades through dead rows. Past this cost, claims go on from where
 # they were, and surveys get a fixed share of the time.
 _CHEAP_SURVEY = 0.003
 _SURVEY_SHARE = 1 / 20
 _REPORT_INTERVAL = 60
 
 
-class Feeder:
+class Claimer:
     def __init__(
         self,
         context: Context,
-        holdings: Holdings,
+        state: WorkerState,
         tasks: Mapping[str, Task[..., Any]],
         options: WorkerOptions,
         name: str,
@@ -46,7 +46,7 @@ class Feeder:
         on_drained: Callable[[], None],
     ) -> None:
         self._context = context
-        self._holdings = holdings
+        self._state = state
         self._tasks = tasks
         self._options = options
         self._name = name
@@ -74,26 +74,26 @@ class Feeder:
             claimed += self._claim_next(min(wanted - claimed, self._claim_limit))
         if claimed and self._heads:
             return 0
-        if not claimed and not self._holdings.claims:
+        if not claimed and not self._state.claims:
             self._on_idle()
         if self._next_due is not None:
             self._wait = min(self._wait, max(0.001, (self._next_due - self._context.clock.micros()) / SECOND))
         return self._wait
 
     def _wanted(self) -> int:
-        holdings, now = self._holdings, time.monotonic()
-        self._finishes.append((now, holdings.quick_finishes))
+        state, now = self._state, time.monotonic()
+        self._finishes.append((now, state.quick_finishes))
         while self._finishes[0][0] < now - _HORIZON:
             self._finishes.popleft()
-        ahead = min(holdings.quick_finishes - self._finishes[0][1], 2 * _LARGEST_CLAIM)
-        backlog = max(0, len(holdings.outbox) - _LARGEST_CLAIM)
-        wanted = self._options.concurrency + ahead - len(holdings.running) - len(holdings.waiting) - backlog
+        ahead = min(state.quick_finishes - self._finishes[0][1], 2 * _LARGEST_CLAIM)
+        backlog = max(0, len(state.outbox) - _LARGEST_CLAIM)
+        wanted = self._options.concurrency + ahead - len(state.running) - len(state.waiting) - backlog
         return min(wanted, _LARGEST_CLAIM) if wanted >= ahead // 2 else 0
 
     def _survey_if_due(self) -> None:
         if self._task_count != len(self._tasks):
             self._task_count = len(self._tasks)
-            self._claimer = Claimer(
+            self._queries = ClaimQueries(
                 self._context.db.dialect, self._options.queues, list(self._tasks), self._context.keyring.ids
             )
         allowance = max(_CHEAP_SURVEY, (time.monotonic() - self._surveyed_at) * _SURVEY_SHARE)
@@ -106,8 +106,8 @@ class Feeder:
             self._survey()
 
     def _survey(self) -> None:
-        started, with_suspects = time.monotonic(), not self._holdings.has_suspect
-        self._heads, self._next_due = self._context.db.probe(lambda tx: self._claimer.survey(tx, with_suspects))
+        started, with_suspects = time.monotonic(), not self._state.has_suspect
+        self._heads, self._next_due = self._context.db.probe(lambda tx: self._queries.read_heads(tx, with_suspects))
         heapq.heapify(self._heads)
         self._known_until = LAST_TURN
         self._continued.clear()
@@ -121,8 +121,8 @@ class Feeder:
             return 0
         suspect = head.turn == SUSPECT_TURN
         if suspect:
-            self._survey_cost = 0  # the queue's other jobs show only in the next survey
-            if self._holdings.has_suspect:
+            self._survey_cost = 0  # the queue's other jobs show only in the next read_heads
+            if self._state.has_suspect:
                 self._wait = 0
                 return 0
             last, limit = SUSPECT_TURN, 1
@@ -135,8 +135,8 @@ class Feeder:
             claim = Claim(token, self._name, time.monotonic(), asked + lease, self._context.clock)
             tasks, records = self._tasks, [(turn, decode_record(line)) for turn, line in rows]
             if suspect:
-                self._holdings.suspect_token, self._wait = token, 0
-            self._holdings.add(claim, [(turn, RunningJob(r, tasks[r.task], claim)) for turn, r in records])
+                self._state.suspect_token, self._wait = token, 0
+            self._state.add(claim, [(turn, RunningJob(r, tasks[r.task], claim)) for turn, r in records])
             self._on_jobs()
         lines = [line for _, line in rows]
         self._claim_limit = next_limit(_LARGEST_CLAIM, lines)
@@ -159,7 +159,7 @@ class Feeder:
             if limit <= 0:
                 return []
         lease = int(self._options.lease * SECOND) + clock.offset
-        rows = self._claimer.claim(
+        rows = self._queries.claim(
             tx, head.queue, (head.turn, last), limit, token=token, worker=self._name, at=clock.micros(), lease=lease
         )
         if allowance:
@@ -169,7 +169,7 @@ class Feeder:
     def _on_idle(self) -> None:
         database, drained = self._context.db, False
         if self._options.drain:
-            drained = not database.probe(lambda tx: self._claimer.any_left(tx, self._context.clock.micros()))
+            drained = not database.probe(lambda tx: self._queries.any_left(tx, self._context.clock.micros()))
             self._wait = min(self._wait, _LIMITED_POLL)
         if drained or time.monotonic() - self._reported_at > _REPORT_INTERVAL:
             self._reported_at = time.monotonic()
@@ -178,7 +178,7 @@ class Feeder:
             self._on_drained()
 
     def _report_unrunnable(self) -> None:
-        for task, key_id in self._context.db.probe(self._claimer.unrunnable):
+        for task, key_id in self._context.db.probe(self._queries.unrunnable):
             if (task, key_id) not in self._reported:
                 self._reported.add((task, key_id))
                 lacks = f"have the encryption key {key_id!r}" if task in self._tasks else "know that task"

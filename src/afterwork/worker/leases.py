@@ -11,11 +11,11 @@ from afterwork.model.errors import DatabaseError
 from afterwork.model.instants import SECOND
 from afterwork.model.job import Outcome
 from afterwork.model.record import AttemptRecord
-from afterwork.queue.lifecycle import Settlement, settle_in
+from afterwork.queue.lifecycle import Release, end_claims_in
 from afterwork.store import claims
 from afterwork.store.claims import Lapsed
 from afterwork.store.transaction import Tx
-from afterwork.worker.state import Holdings
+from afterwork.worker.state import WorkerState
 
 # A job that has waited this long for a slot goes back, for a worker that can start it.
 _LONGEST_WAIT = 0.2
@@ -27,24 +27,24 @@ _RESCUE_BATCH = 200
 class Heartbeat:
     """On a thread of its own, so that a job that blocks the event loop keeps its lease."""
 
-    def __init__(self, context: Context, holdings: Holdings, lease: float, on_jobs: Callable[[], None]) -> None:
+    def __init__(self, context: Context, state: WorkerState, lease: float, on_jobs: Callable[[], None]) -> None:
         self._context = context
-        self._holdings = holdings
+        self._state = state
         self._lease = lease
         self._on_jobs = on_jobs
         self._checked_at = 0.0
 
     def run_once(self) -> float:
         now = time.monotonic()
-        if self._holdings.waiting:
-            self._holdings.give_back_waiting(now - _LONGEST_WAIT)
+        if self._state.waiting:
+            self._state.give_back_waiting(now - _LONGEST_WAIT)
             self._on_jobs()
-        held = [claim for claim in list(self._holdings.claims.values()) if claim.received < now - _TICK]
+        held = [claim for claim in list(self._state.claims.values()) if claim.received < now - _TICK]
         renew = any(claim.lease_ends - now < self._lease * 2 / 3 for claim in held)
         if not held or (not renew and now - self._checked_at < _CANCEL_CHECK):
             return _TICK
         self._checked_at = now
-        jobs = {(job_id, claim.token): job for claim in held for job_id, job in claim.unsettled.copy().items()}
+        jobs = {(job_id, claim.token): job for claim in held for job_id, job in claim.jobs.copy().items()}
         database, lease = self._context.db, int(self._lease * SECOND) + self._context.clock.offset
 
         owned = database.probe(lambda tx: claims.owners(tx, [job_id for job_id, _ in jobs]))
@@ -83,20 +83,20 @@ class Rescuer:
         database, clock = self._context.db, self._context.clock
         ids = database.probe(lambda tx: claims.lapsed_ids(tx, clock.offset, _RESCUE_BATCH))
 
-        def work(tx: Tx) -> list[Settlement]:
+        def work(tx: Tx) -> list[Release]:
             now = clock.micros()
             batch = [_lose(lapsed, now) for lapsed in claims.lock_lapsed(tx, ids, clock.offset)]
-            settle_in(tx, batch, now)
+            end_claims_in(tx, batch, now)
             return batch
 
         batch = database.write(work) if ids else []
-        for record in [settlement.record for settlement in batch]:
+        for record in [release.record for release in batch]:
             message = f"Job {record.id} ({record.task}) was lost by {record.attempts[-1].worker}; now {record.status}."
             self._context.log.note(logging.ERROR if record.finished_at else logging.WARNING, "job", message, record.id)
         return len(batch)
 
 
-def _lose(lapsed: Lapsed, now: int) -> Settlement:
+def _lose(lapsed: Lapsed, now: int) -> Release:
     """Any job of a lost worker may be the cause, so only a suspect, which ran apart from the others, pays an attempt.
 
     It takes two losses in a row to become one: after an ordinary crash, jobs must not run one at a time.
@@ -109,4 +109,4 @@ def _lose(lapsed: Lapsed, now: int) -> Settlement:
     record.run_at = min(record.run_at, now) if record.run_at else None
     if record.spent >= record.max_attempts:
         record.status, record.finished_at = "dead", now
-    return Settlement(lapsed.token, record, "suspect" if lost_before else "requeued")
+    return Release(lapsed.token, record, "suspect" if lost_before else "requeued")

@@ -31,7 +31,7 @@ class Claim:
     received: float  # on the monotonic clock, like the next
     lease_ends: float
     clock: Clock
-    unsettled: dict[str, "RunningJob"] = field(default_factory=dict)
+    jobs: dict[str, "RunningJob"] = field(default_factory=dict)
 
 
 class RunningJob:

@@ -6,25 +6,25 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from afterwork.queue.lifecycle import Settlement
+from afterwork.queue.lifecycle import Release
 from afterwork.worker.running_job import Claim, RunningJob
 
 
-class Holdings:
+class WorkerState:
     """Shared by all of a worker's threads without a lock: each step is one atomic operation."""
 
     def __init__(self) -> None:
         self.claims: dict[int, Claim] = {}
         self.waiting: list[tuple[int, int, RunningJob]] = []  # a heap, so that an urgent job goes first
         self.running: set[RunningJob] = set()
-        self.outbox: deque[Settlement] = deque()
+        self.outbox: deque[Release] = deque()
         self.suspect_token: int | None = None
         self.quick_finishes = 0
         self.on_outcome: Callable[[], None] = lambda: None
         self._arrivals = itertools.count()
 
     def add(self, claim: Claim, jobs: list[tuple[int, RunningJob]]) -> None:
-        claim.unsettled.update({job.record.id: job for _, job in jobs})
+        claim.jobs.update({job.record.id: job for _, job in jobs})
         self.claims[claim.token] = claim
         for (turn, job), arrival in zip(jobs, self._arrivals, strict=False):
             heapq.heappush(self.waiting, (turn, arrival, job))
@@ -41,7 +41,7 @@ class Holdings:
             return None
 
     def give_back(self, job: RunningJob) -> None:
-        self.finish(job, Settlement(job.claim.token, job.stored, "unstarted"))
+        self.finish(job, Release(job.claim.token, job.stored, "unstarted"))
 
     def give_back_waiting(self, received_before: float = float("inf")) -> None:
         if not any(job.claim.received < received_before for _, _, job in self.waiting.copy()):
@@ -58,9 +58,9 @@ class Holdings:
             for entry in kept:
                 heapq.heappush(self.waiting, entry)
 
-    def finish(self, job: RunningJob, settlement: Settlement) -> None:
+    def finish(self, job: RunningJob, release: Release) -> None:
         self.running.discard(job)
-        self.outbox.append(settlement)
+        self.outbox.append(release)
         self.on_outcome()
 
     def abandon(self, job: RunningJob) -> None:
@@ -70,8 +70,8 @@ class Holdings:
 
     def forget(self, token: int, job_id: str) -> None:
         if claim := self.claims.get(token):
-            claim.unsettled.pop(job_id, None)
-            if not claim.unsettled:
+            claim.jobs.pop(job_id, None)
+            if not claim.jobs:
                 self.claims.pop(token, None)
 
     @property

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from afterwork.api.queues import Queues
-from afterwork.archive.deletion.floors import store_configured_floors
+from afterwork.archive.deletion.floors import store_configured_guards
 from afterwork.archive.retention.scheduled_pass import run_pass
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
@@ -23,13 +23,13 @@ from afterwork.queue.task import Task
 from afterwork.schedules.scheduler import Scheduler
 from afterwork.store import schedules, workers
 from afterwork.worker.attempts import Attempts, Hook
-from afterwork.worker.claimer import Feeder
+from afterwork.worker.claimer import Claimer
 from afterwork.worker.executors.slots import Slots
 from afterwork.worker.leases import Heartbeat, Rescuer
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import capture_logs
 from afterwork.worker.service import Service
-from afterwork.worker.state import Holdings
+from afterwork.worker.state import WorkerState
 from afterwork.worker.writer import Writer
 
 _CHORE_INTERVAL = 1.0
@@ -55,7 +55,7 @@ def prepare(parts: Parts, options: WorkerOptions) -> None:
     context.db.require_queue("run a worker")
     if options.coordinates and not options.drain:
         parts.tiers.check()
-    store_configured_floors(context)
+    store_configured_guards(context)
     for name, limits in context.settings.queue_limits.items():
         Queues(context).limit(name, **limits)
 
@@ -68,7 +68,7 @@ class Worker:
         self._context = parts.context
         self._options = options
         self.name = f"{socket.gethostname()[:100]}:{os.getpid()}:{secrets.token_hex(2)}"
-        self._holdings = Holdings()
+        self._state = WorkerState()
         self._intake: list[Service] = []  # stopped first
         self._upkeep: list[Service] = []  # stopped once the jobs are
         self._checked_in_at = float("-inf")
@@ -81,12 +81,12 @@ class Worker:
         await asyncio.to_thread(self._set_up)
         capture_logs()
         attempts = Attempts(context, self._parts.hooks)
-        self._slots = Slots(context, self._holdings, attempts, self._parts.tasks, options.concurrency)
-        self._writer = Writer(context, self._holdings, lambda: feeder.wake())
+        self._slots = Slots(context, self._state, attempts, self._parts.tasks, options.concurrency)
+        self._writer = Writer(context, self._state, lambda: claimer.wake())
         self._add(self._upkeep, "housekeeper", self._do_chores)
         self._add(self._intake, "rescuer", Rescuer(context, options.lease).run_once)
         if options.runs_jobs:
-            feeder = self._add_job_services()
+            claimer = self._add_job_services()
         elif options.drain:
             self.drained.set()
         if options.coordinates and not options.drain:
@@ -98,20 +98,20 @@ class Worker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        holdings = self._holdings
+        state = self._state
         self._deadline = min(self._deadline, time.monotonic() + self._options.shutdown_timeout)
         for service in self._intake:
             service.stop()
-        if holdings.running:
-            waiting = f"waits up to {self._options.shutdown_timeout:g}s for {len(holdings.running)} running job(s)"
+        if state.running:
+            waiting = f"waits up to {self._options.shutdown_timeout:g}s for {len(state.running)} running job(s)"
             self._context.log.note(logging.INFO, "worker", f"Worker {self.name} {waiting}.")
         try:
-            await self._until(lambda: not holdings.running, lambda: self._deadline)
+            await self._until(lambda: not state.running, lambda: self._deadline)
         finally:
-            for job in holdings.running.copy():
+            for job in state.running.copy():
                 job.stop(Outcome.INTERRUPTED)
             unwound = time.monotonic() + _UNWIND
-            await self._until(lambda: not holdings.running, lambda: unwound)
+            await self._until(lambda: not state.running, lambda: unwound)
             await asyncio.to_thread(self._wind_down)
 
     def hurry(self) -> None:
@@ -134,45 +134,45 @@ class Worker:
         return group[-1]
 
     def _add_job_services(self) -> Service:
-        context, holdings, slots = self._context, self._holdings, self._slots
+        context, state, slots = self._context, self._state, self._slots
 
         def on_jobs() -> None:
-            if feeder.stopping.is_set():
-                holdings.give_back_waiting()
+            if claimer.stopping.is_set():
+                state.give_back_waiting()
             slots.wake()
 
         def on_drained() -> None:
             slots.loop.call_soon_threadsafe(self.drained.set)
 
         def watch() -> float:
-            context.db.watch(feeder.wake, listener.stopping)
+            context.db.watch(claimer.wake, listener.stopping)
             return 0
 
-        claiming = Feeder(context, holdings, self._parts.tasks, self._options, self.name, on_jobs, on_drained)
-        feeder = self._add(self._intake, "claimer", claiming.run_once)
+        claiming = Claimer(context, state, self._parts.tasks, self._options, self.name, on_jobs, on_drained)
+        claimer = self._add(self._intake, "claimer", claiming.run_once)
         listener = self._add(self._intake, "listener", watch)
-        holdings.on_outcome = self._add(self._upkeep, "writer", self._writer.run_once).wake
-        self._add(self._upkeep, "heartbeat", Heartbeat(context, holdings, self._options.lease, on_jobs).run_once)
-        return feeder
+        state.on_outcome = self._add(self._upkeep, "writer", self._writer.run_once).wake
+        self._add(self._upkeep, "heartbeat", Heartbeat(context, state, self._options.lease, on_jobs).run_once)
+        return claimer
 
     async def _until(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
-        self._holdings.give_back_waiting()
+        self._state.give_back_waiting()
         while not done() and time.monotonic() < deadline():
             await asyncio.sleep(0.01)
 
     def _wind_down(self) -> None:
-        context, holdings = self._context, self._holdings
+        context, state = self._context, self._state
         deadline = max(self._deadline, time.monotonic() + _LAST_WRITES)
         with suppress(AfterworkError):
             context.db.read(context.db.dialect.notify)  # the listener then sees at once that it is to stop
         for service in self._intake:
             service.join(max(0, deadline - time.monotonic()))
-        for job in holdings.running.copy():
+        for job in state.running.copy():
             # A thread cannot be stopped. Giving its job back could run it twice at once.
-            holdings.abandon(job)
+            state.abandon(job)
             message = f"Job {job.id} outlasted the shutdown; it runs again once its lease has lapsed."
             context.log.note(logging.WARNING, "job", message, job.stored.id)
-        while holdings.claims and time.monotonic() < deadline:
+        while state.claims and time.monotonic() < deadline:
             time.sleep(0.002)
         for service in self._upkeep:
             service.stop()
@@ -201,7 +201,7 @@ class Worker:
             options.role,
             list(options.queues),
             options.concurrency,
-            len(self._holdings.running),
+            len(self._state.running),
             list(self._parts.scheduler.declared),
             self._started_at,
             self._context.clock.now(),

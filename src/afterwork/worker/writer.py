@@ -12,25 +12,25 @@ from afterwork.context import Context
 from afterwork.model.errors import DatabaseError, DatabaseTimeout, RowRefused
 from afterwork.model.instants import to_datetime
 from afterwork.model.record import NULL, Record
-from afterwork.queue.lifecycle import Settlement, settle
+from afterwork.queue.lifecycle import Release, end_claims
 from afterwork.store import activity
-from afterwork.worker.state import Holdings
+from afterwork.worker.state import WorkerState
 
 _LARGEST_BATCH = 2000
 _IDLE = 60.0
 
 
 class Writer:
-    def __init__(self, context: Context, holdings: Holdings, on_room: Callable[[], None]) -> None:
+    def __init__(self, context: Context, state: WorkerState, on_room: Callable[[], None]) -> None:
         self._context = context
-        self._holdings = holdings
+        self._state = state
         self._on_room = on_room
-        self._unwritten: list[Sequence[Settlement]] = []
+        self._unwritten: list[Sequence[Release]] = []
         self._tally: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0])
         self._tally_lock = threading.Lock()
 
     def run_once(self) -> float:
-        outbox = self._holdings.outbox
+        outbox = self._state.outbox
         if not self._unwritten:
             if not outbox:
                 return _IDLE
@@ -40,7 +40,7 @@ class Writer:
         while self._unwritten:
             batch = self._unwritten[-1]
             try:
-                refused = settle(self._context.db, batch)
+                refused = end_claims(self._context.db, batch)
             except (RowRefused, DatabaseTimeout) as error:
                 if len(batch) == 1 and isinstance(error, DatabaseTimeout):
                     raise
@@ -58,16 +58,16 @@ class Writer:
         if tally:
             self._context.db.write(lambda tx: activity.add(tx, tally, self._context.clock.micros()))
 
-    def _narrow_down(self, batch: Sequence[Settlement], error: DatabaseError) -> list[Sequence[Settlement]]:
+    def _narrow_down(self, batch: Sequence[Release], error: DatabaseError) -> list[Sequence[Release]]:
         if len(batch) > 1:
             return [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
-        settlement = batch[0]
-        record = settlement.record
+        release = batch[0]
+        record = release.record
         if record.result is not NULL:
-            return [[replace(settlement, record=self._without_result(record, error))]]
+            return [[replace(release, record=self._without_result(record, error))]]
         message = f"Job {record.id} could not be written, so its lease will lapse. {error}"
         self._context.log.note(logging.CRITICAL, "database", message, record.id)
-        self._holdings.forget(settlement.token, record.id)
+        self._state.forget(release.token, record.id)
         return []
 
     def _without_result(self, stored: Record, error: DatabaseError) -> Record:
@@ -77,10 +77,10 @@ class Writer:
         record = replace(record, status="failed", result=NULL, attempts=(*record.attempts[:-1], last))
         return keyring.encrypt(record) if stored.key_id else record
 
-    def _account(self, batch: Sequence[Settlement], refused: Sequence[Settlement]) -> None:
-        dropped = {settlement.record.id for settlement in refused}
+    def _account(self, batch: Sequence[Release], refused: Sequence[Release]) -> None:
+        dropped = {release.record.id for release in refused}
         with self._tally_lock:
-            for record in [settlement.record for settlement in batch if settlement.kind == "ran"]:
+            for record in [release.record for release in batch if release.kind == "ran"]:
                 attempt = record.attempts[-1]
                 if dropped and record.id in dropped:
                     message = f"An outcome of job {record.id} was dropped, because its claim had ended."
@@ -92,9 +92,9 @@ class Writer:
                 counts[1] += took
                 if attempt.outcome != "completed":
                     self._log_failure(record)
-        forget = self._holdings.forget
-        for settlement in batch:
-            forget(settlement.token, settlement.record.id)
+        forget = self._state.forget
+        for release in batch:
+            forget(release.token, release.record.id)
 
     def _log_failure(self, record: Record) -> None:
         attempt = record.attempts[-1]

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import select
 
 from afterwork import ArchivalPolicy, ConfigError, Conflict, InvalidInput, MissingKey, current_job
-from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.format import codec
 from afterwork.model.keyring import new_key
 from afterwork.store import catalog
@@ -134,9 +134,9 @@ def test_a_hold_covers_present_and_later_jobs_on_every_path_until_released(make_
 def test_a_hold_added_after_a_purge_was_planned_still_binds(app, monkeypatch):
     job_ids = add_finished(app, 5)
     app.archive.run(policy=AT_ONCE)
-    destroy = Gate.destroy_segments
+    destroy = Guard.destroy_segments
     monkeypatch.setattr(
-        Gate, "destroy_segments", lambda *given: app.holds.add(where={"n": 2}, reason="late") and destroy(*given)
+        Guard, "destroy_segments", lambda *given: app.holds.add(where={"n": 2}, reason="late") and destroy(*given)
     )
     result = app.archive.purge(older_than="0s")
     assert (result.jobs_purged, result.jobs_kept, ids(app.jobs.find())) == (4, 1, [job_ids[2]])

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from afterwork.archive.deletion import removal
-from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit
 from afterwork.archive.query.search import Search, in_batches
-from afterwork.archive.retention.garbage import collect
+from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
 from afterwork.model.errors import AfterworkError
@@ -36,9 +36,9 @@ class Erasure:
         context.db.require_queue("erase")
         self._context = context
         self._tiers = tiers
-        self._gate = Gate(context)
+        self._guard = Guard(context)
         action = "redact" if redacting else "erase"
-        self._operation = Operation(action, by, self._gate.now, wanted.queue, reason, {"filter": wanted.outline()})
+        self._operation = Operation(action, by, self._guard.now, wanted.queue, reason, {"filter": wanted.outline()})
         self._search = Search(context, tiers, wanted, with_schedules=True, on_unread=self._note_unread)
         self._kept: Counter[str] = Counter()
         self._copies: Counter[tuple[str, str]] = Counter()  # erased jobs, by the object that still has their bytes
@@ -68,11 +68,11 @@ class Erasure:
         result.unfinished += len(hits) - len(ended)
         ended = [hit for hit in ended if not (result.redact and hit.record.redacted)]
         if result.dry_run:
-            objections = [self._gate.objection(hit.record, redacting=result.redact) for hit in ended]
+            objections = [self._guard.objection(hit.record, redacting=result.redact) for hit in ended]
             self._kept.update(filter(None, objections))
             result.erased += objections.count(None)
             return []
-        taken, kept = self._gate.destroy_jobs(self._operation, ended, redacting=result.redact, then=self._after_taking)
+        taken, kept = self._guard.destroy_jobs(self._operation, ended, redacting=result.redact, then=self._after_taking)
         result.erased += len(taken)
         self._kept.update(kept.values())
         self._copies.update((hit.segment.tier, hit.segment.object) for hit in taken if hit.segment)
@@ -85,7 +85,7 @@ class Erasure:
 
     def _delete_old_objects(self) -> None:
         # All garbage, since any old copy of a segment may hold one of these jobs.
-        left, result = collect(self._context, self._tiers), self._result
+        left, result = collect_garbage(self._context, self._tiers), self._result
         stuck = sum(self._copies[place] for place in left.objects)
         result.erased -= stuck
         result.unreachable += stuck

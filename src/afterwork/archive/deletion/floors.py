@@ -34,7 +34,7 @@ def spared_with_configured(context: Context, stored: Mapping[str, bool]) -> dict
     }
 
 
-def store_configured_floors(context: Context) -> None:
+def store_configured_guards(context: Context) -> None:
     def store_spared(tx: Tx) -> None:
         guards.bump_epoch(tx)
         guards.set_spared(tx, spared_with_configured(context, guards.read_spared(tx)))

@@ -1,4 +1,4 @@
-"""The one gate in front of every path that destroys jobs. It checks holds and floors, and journals."""
+"""The one guard in front of every path that destroys jobs. It checks holds and floors, and journals."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,7 +20,7 @@ class _RulesChanged(Exception):
     pass
 
 
-class Gate:
+class Guard:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._load()
@@ -69,7 +69,7 @@ class Gate:
         return self._under_floor(segment.queue, segment.finished_min)
 
     def destroy_segments(self, operation: Operation, segments: Sequence[Segment]) -> list[Segment]:
-        """Drops those that are unchanged and that the gate clears, and returns them."""
+        """Drops those that are unchanged and that the guard clears, and returns them."""
 
         def work(tx: Tx) -> list[Segment]:
             self._pin(tx)

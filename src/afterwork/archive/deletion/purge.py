@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from uuid import UUID
 
-from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
@@ -25,7 +25,7 @@ class Purge:
         self._context = context
         self._tiers = tiers
         self._operation = operation
-        self._gate = Gate(context)
+        self._guard = Guard(context)
         self.result = PurgeResult(UUID(operation.id), dry_run)
 
     def run(
@@ -43,12 +43,12 @@ class Purge:
         # A segment that was moved meanwhile has a later id, and so comes up again in a later page.
         for page in catalog.pages(database, **selection):
             whole: list[Segment] = []
-            size, cleared = 0, self._gate.cleared(page)
+            size, cleared = 0, self._guard.cleared(page)
             for segment in page:
                 until = until_for(segment.queue)
                 if until is None or segment.archived_min > until:
                     continue
-                if segment.archived_at > until or self._gate.spares(segment.queue) or segment.id not in cleared:
+                if segment.archived_at > until or self._guard.spares(segment.queue) or segment.id not in cleared:
                     self._purge_jobs(segment, until)
                     continue
                 whole.append(segment)
@@ -67,7 +67,7 @@ class Purge:
     def _purge_whole(self, segments: Sequence[Segment], until_for: Callable[[str], int | None]) -> None:
         dropped = segments
         if segments and not self.result.dry_run:
-            dropped = self._gate.destroy_segments(self._operation, segments)
+            dropped = self._guard.destroy_segments(self._operation, segments)
             self._context.db.dialect.make_way()
         for segment in dropped:
             self._count(segment, segment.jobs)
@@ -78,8 +78,8 @@ class Purge:
                 self._purge_jobs(fresh, until_for(segment.queue) or 0)
 
     def _purge_jobs(self, segment: Segment, until: int) -> None:
-        result, gate = self.result, self._gate
-        blanket = "never" if self._gate.spares(segment.queue) else "floor" if gate.floor_keeps(segment) else None
+        result, guard = self.result, self._guard
+        blanket = "never" if self._guard.spares(segment.queue) else "floor" if guard.floor_keeps(segment) else None
         if blanket and segment.archived_at <= until:
             return result.keep(blanket, segment.jobs)
         try:
@@ -92,10 +92,10 @@ class Purge:
         if blanket:
             return result.keep(blanket, len(hits))
         if result.dry_run:
-            kept = [why for hit in hits if (why := gate.objection(hit.record))]
+            kept = [why for hit in hits if (why := guard.objection(hit.record))]
             purged = len(hits) - len(kept)
         else:
-            taken, objections = gate.destroy_jobs(self._operation, hits)
+            taken, objections = guard.destroy_jobs(self._operation, hits)
             purged, kept = len(taken), list(objections.values())
         self._count(segment, purged)
         result.bytes_freed += segment.stored_bytes * purged // (segment.jobs + len(segment.removed))

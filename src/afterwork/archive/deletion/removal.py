@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from afterwork.archive.format.segment import reseal_all, store_locally
-from afterwork.archive.query.get import Hit, get_many
+from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.archive.tiers import Tiers
 from afterwork.config.policy import ArchivalConfig
 from afterwork.context import Context
@@ -61,7 +61,7 @@ def until_taken(
 ) -> None:
     """Calls `act`, which returns the jobs that it missed because they had moved, until it misses none."""
     while hits and (missed := act(hits)):
-        fresh = get_many(context, tiers, [hit.record.id for hit in missed])
+        fresh = get_jobs(context, tiers, [hit.record.id for hit in missed])
         hits = list(filter(still_wanted, fresh.values()))
 
 

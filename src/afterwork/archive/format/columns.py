@@ -10,7 +10,7 @@ from afterwork.archive.format.segment import Stamp
 from afterwork.model.errors import UnsupportedFormat
 from afterwork.model.record import NULL, Record
 
-FLAT_FORMAT = 1
+COLUMNS_FORMAT = 1
 
 # "json" is JSON text; "time" is microseconds here, and a timestamp or ISO 8601 text in a file.
 COLUMNS = {
@@ -53,7 +53,7 @@ def flatten(record: Record, stamp: Stamp | None) -> dict[str, Any]:
     row["trace"] = None if record.trace is None else msgspec.json.encode(record.trace).decode()
     row["error"] = record.attempts[-1].error if record.attempts else None
     row["attempts"] = [asdict(one) | {"logs": [asdict(line) for line in one.logs]} for one in record.attempts]
-    row["afterwork_format"] = FLAT_FORMAT
+    row["afterwork_format"] = COLUMNS_FORMAT
     return row
 
 
@@ -68,7 +68,7 @@ def unflatten(row: dict[str, Any]) -> tuple[Record, Stamp | None]:
 
 
 def check_format(version: int) -> None:
-    if version > FLAT_FORMAT:
+    if version > COLUMNS_FORMAT:
         raise UnsupportedFormat(
-            f"The file has format {version}, but this release reads up to {FLAT_FORMAT}; upgrade Afterwork."
+            f"The file has format {version}, but this release reads up to {COLUMNS_FORMAT}; upgrade Afterwork."
         )

@@ -15,7 +15,7 @@ from afterwork.model.ids import new_id
 from afterwork.model.instants import DAY, month_of
 from afterwork.model.job import LOCAL
 from afterwork.model.record import Record, encode_record
-from afterwork.model.segment import Segment, Signposts, locators_for
+from afterwork.model.segment import Segment, SegmentIndex, locators_for
 from afterwork.store import catalog
 from afterwork.store.transaction import Tx
 
@@ -34,7 +34,7 @@ class Stamp(NamedTuple):
 
 class Sealed(NamedTuple):
     header: Segment
-    signposts: Signposts
+    segment_index: SegmentIndex
     body: bytes
 
 
@@ -88,15 +88,15 @@ def seal(lines: list[bytes], queue: str, status: str, stamp: Stamp, config: Arch
     )
     if len(labels) != len(lines) or (config.verify_compression and not _round_trips(header, body, plain)):
         raise VerificationFailed(f"A {name} body for queue {queue} did not read back whole, so nothing moved.")
-    return Sealed(header, _signposts(header, labels), body)
+    return Sealed(header, _index(header, labels), body)
 
 
-def signposts_for(header: Segment, plain: bytes) -> Signposts:
-    return _signposts(header, _decode_labels(plain))
+def index_for(header: Segment, plain: bytes) -> SegmentIndex:
+    return _index(header, _decode_labels(plain))
 
 
-def _signposts(header: Segment, labels: list[_Labels]) -> Signposts:
-    return Signposts(
+def _index(header: Segment, labels: list[_Labels]) -> SegmentIndex:
+    return SegmentIndex(
         locators_for(header.id, [label.id for label in labels]),
         tag_sieve({tag for label in labels for tag in label.tags}),
     )
@@ -125,7 +125,7 @@ def line_under(header: Stamp, record: Record, stamp: Stamp) -> bytes:
 
 
 def store_locally(tx: Tx, sealed: Sealed) -> None:
-    catalog.add(tx, [(sealed.header, sealed.signposts)])
+    catalog.add(tx, [(sealed.header, sealed.segment_index)])
     catalog.add_body(tx, sealed.header.id, sealed.body)
 
 

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from afterwork.archive.deletion import removal
-from afterwork.archive.format.segment import signposts_for
-from afterwork.archive.query.get import Hit, get_many
+from afterwork.archive.format.segment import index_for
+from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.archive.tiers import Tiers
 from afterwork.archive.tiers.base import Tier
 from afterwork.context import Context
@@ -93,7 +93,7 @@ class Reconciliation:
             meta.lock_for_adding_history(tx)
             if catalog.versions(tx, [header.id]):  # a move that was under way has just listed it
                 return len(found), 0
-            existing = get_many(context, self._tiers, ids, self._pass_over_missing)
+            existing = get_jobs(context, self._tiers, ids, self._pass_over_missing)
             erased = lookup.erased_among(tx, ids)
             kept = [
                 hit.record.id
@@ -108,7 +108,7 @@ class Reconciliation:
                 raise Conflict("Jobs changed during the reconciliation; stop the workers and run it again.")
             if kept:
                 removed = tuple(sorted(set(ids).difference(kept)))
-                catalog.add(tx, [(replace(header, jobs=len(kept), removed=removed), signposts_for(header, plain))])
+                catalog.add(tx, [(replace(header, jobs=len(kept), removed=removed), index_for(header, plain))])
                 journal.record(tx, self._operation, len(kept), header.stored_bytes)
             return len(kept), len(older)
 
@@ -134,8 +134,8 @@ class Reconciliation:
         removed = id_fingerprints(header.removed)
 
         def check(tx: Tx) -> bool:
-            signposts = catalog.signposts_of(tx, header.id)
-            for low_id, high_id, _, marks in signposts.locators if signposts else ():
+            index = catalog.index_of(tx, header.id)
+            for low_id, high_id, _, marks in index.locators if index else ():
                 others = [
                     found for owner, found in lookup.fingerprints_between(tx, low_id, high_id) if owner not in dangling
                 ]

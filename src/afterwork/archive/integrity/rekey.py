@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from afterwork.archive.deletion import removal
 from afterwork.archive.query.get import Hit
 from afterwork.archive.query.search import Search, in_batches
-from afterwork.archive.retention.garbage import collect
+from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
 from afterwork.model.errors import Conflict
@@ -57,7 +57,7 @@ def rekey(context: Context, tiers: Tiers, by: str) -> int:
     everything = Search(context, tiers, Filter(), with_schedules=True)
     for batch in in_batches(hit for hit in everything if stale(hit.record)):
         removal.until_taken(context, tiers, batch, renew_batch, lambda hit: stale(hit.record))
-    problems = collect(context, tiers).errors + ([f"{running} job(s) were running."] if running else [])
+    problems = collect_garbage(context, tiers).errors + ([f"{running} job(s) were running."] if running else [])
     if problems:
         raise Conflict(f"{changed:,} job(s) have the new key, but the old one is still needed: {problems[0]}")
     return changed

@@ -1,8 +1,8 @@
 """Checks every segment against its header and its locators."""
 
 from afterwork.archive.format import codec
-from afterwork.archive.format.segment import signposts_for
-from afterwork.archive.retention.index import sieve_for
+from afterwork.archive.format.segment import index_for
+from afterwork.archive.retention.index import value_bloom_for
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
 from afterwork.model.errors import SegmentDamaged, TierUnavailable, UnsupportedFormat
@@ -37,6 +37,6 @@ def _check(context: Context, tiers: Tiers, header: Segment) -> None:
     plain = tiers.plain(header)
     if len({id_of_line(line) for line in plain.splitlines()}.difference(header.removed)) != header.jobs:
         raise codec.damaged(header, "it does not hold as many jobs as its header states")
-    stored, right = context.db.read(lambda tx: catalog.signposts_of(tx, header.id)), signposts_for(header, plain)
-    if stored not in (right, right._replace(value_sieve=sieve_for(header, plain))):
+    stored, right = context.db.read(lambda tx: catalog.index_of(tx, header.id)), index_for(header, plain)
+    if stored not in (right, right._replace(value_sieve=value_bloom_for(header, plain))):
         raise codec.damaged(header, "its locators or sieves do not match its jobs")

@@ -38,14 +38,14 @@ class Hit(NamedTuple):
         return record.revivals, len(record.attempts), record.finished_at is not None, record.redacted
 
 
-def get(context: Context, tiers: Tiers, job_id: str) -> Hit:
-    hit = get_many(context, tiers, [job_id]).get(job_id)
+def get_job(context: Context, tiers: Tiers, job_id: str) -> Hit:
+    hit = get_jobs(context, tiers, [job_id]).get(job_id)
     if hit is None or hit.record.queue == SCHEDULES_QUEUE:
         raise JobNotFound(f"There is no job {job_id}, live or archived.")
     return hit
 
 
-def get_many(context: Context, tiers: Tiers, ids: Sequence[str], on_unread: OnUnread | None = None) -> dict[str, Hit]:
+def get_jobs(context: Context, tiers: Tiers, ids: Sequence[str], on_unread: OnUnread | None = None) -> dict[str, Hit]:
     def read(tx: Tx) -> tuple[dict[str, Hit], list[Segment]]:
         live = {record.id: Hit(record, line) for record, line in lookup.rows_by_id(tx, ids)}
         return live, lookup.segments_by_id(tx, [job_id for job_id in ids if job_id not in live])

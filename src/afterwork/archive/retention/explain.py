@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.deletion.guard import Guard
 from afterwork.context import Context
 from afterwork.model.durations import format_duration
 from afterwork.model.job import FINAL_STATUSES, LOCAL
@@ -12,20 +12,20 @@ from afterwork.store.guards import ALL_QUEUES
 
 
 def explain(context: Context, queue: str | None) -> list[Life]:
-    gate, stored = Gate(context), context.db.read(lambda tx: [*guards.read_floors(tx), *guards.read_spared(tx)])
+    guard, stored = Guard(context), context.db.read(lambda tx: [*guards.read_floors(tx), *guards.read_spared(tx)])
     names = [queue] if queue else [*sorted({*context.policies.queues, *stored} - {ALL_QUEUES}), ALL_QUEUES]
-    return [Life(name, status, _steps(context, name, status, gate)) for name in names for status in FINAL_STATUSES]
+    return [Life(name, status, _steps(context, name, status, guard)) for name in names for status in FINAL_STATUSES]
 
 
-def _steps(context: Context, queue: str, status: str, gate: Gate) -> list[str]:
-    floor, spared = timedelta(microseconds=gate.floor(queue)), gate.spares(queue)
+def _steps(context: Context, queue: str, status: str, guard: Guard) -> list[str]:
+    floor, spared = timedelta(microseconds=guard.floor(queue)), guard.spares(queue)
     policy, tiers = context.policies.for_queue(queue), context.settings.tiers
     age = policy.age_for(status)
-    guard = [f"nothing may delete it until {format_duration(floor)} after it finished"] if floor else []
+    kept = [f"nothing may delete it until {format_duration(floor)} after it finished"] if floor else []
     if age is None:
-        return [f"stays in the job tables for ever{'' if policy.enabled else ', as archiving is not enabled'}", *guard]
+        return [f"stays in the job tables for ever{'' if policy.enabled else ', as archiving is not enabled'}", *kept]
     if policy.action == "delete":
-        return [f"deleted {format_duration(max(age, floor))} after it finished, without being archived", *guard]
+        return [f"deleted {format_duration(max(age, floor))} after it finished, without being archived", *kept]
     steps = [f"archived {format_duration(age)} after it finished"]
     tier, moved_after, purge_age = tiers[LOCAL], timedelta(), None if spared else policy.purge_age
     while tier.target and tier.move_after is not None:
@@ -37,6 +37,6 @@ def _steps(context: Context, queue: str, status: str, gate: Gate) -> list[str]:
         steps.append(f"moved to {tier.target} {when}{risk}")
         tier = tiers[tier.target]
     if purge_age is not None:
-        return [*steps, f"deleted {format_duration(purge_age)} after it was archived", *guard]
+        return [*steps, f"deleted {format_duration(purge_age)} after it was archived", *kept]
     ending = "kept for ever, and spared by purges" if spared else "kept until purged by hand"
-    return [*steps, ending, *guard]
+    return [*steps, ending, *kept]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from afterwork.archive.retention.move import Overtaken, Relocation
+from afterwork.archive.retention.move import Move, Overtaken
 from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, DatabaseError, TierUnavailable
@@ -20,7 +20,7 @@ class Leftovers:
     objects: set[tuple[str, str]] = field(default_factory=set)
 
 
-def collect(context: Context, tiers: Tiers, should_stop: Callable[[], bool] = lambda: False) -> Leftovers:
+def collect_garbage(context: Context, tiers: Tiers, should_stop: Callable[[], bool] = lambda: False) -> Leftovers:
     """Returns the objects that could not be deleted, and why."""
     left = Leftovers()
     reached: dict[str, bool] = {}
@@ -70,7 +70,7 @@ def _is_garbage(context: Context, entry: Entry) -> bool:
 def _delete(context: Context, tiers: Tiers, entries: list[Entry]) -> None:
     tier, name = tiers[entries[0].tier], entries[0].object
     if alive := context.db.read(lambda tx: catalog.in_object(tx, tier.name, name)):
-        rewrite = Relocation(context, tiers, tier, [[segment] for segment in alive])
+        rewrite = Move(context, tiers, tier, [[segment] for segment in alive])
         rewrite.run()
         if rewrite.damaged:
             raise rewrite.damaged[0]

@@ -16,13 +16,13 @@ class _Payload(msgspec.Struct, gc=False):
 _decode_payloads = msgspec.json.Decoder(_Payload).decode_lines
 
 
-def sieve_for(header: Segment, plain: bytes) -> bytes:
+def value_bloom_for(header: Segment, plain: bytes) -> bytes:
     if header.encrypted:
         return PASSES_ALL
     lines = _decode_payloads(plain)
     return value_sieve(b"".join([line.payload for line in lines]), len(lines))
 
 
-def add_sieve(context: Context, tiers: Tiers, header: Segment) -> None:
-    sieve = sieve_for(header, tiers.plain(header))
-    context.db.write(lambda tx: catalog.set_value_sieve(tx, header.id, sieve))
+def add_value_bloom(context: Context, tiers: Tiers, header: Segment) -> None:
+    sieve = value_bloom_for(header, tiers.plain(header))
+    context.db.write(lambda tx: catalog.set_value_bloom(tx, header.id, sieve))

@@ -16,7 +16,7 @@ from afterwork.archive.tiers.base import Tier
 from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, SegmentDamaged, SegmentMissing, VerificationFailed
 from afterwork.model.ids import age_of, new_id
-from afterwork.model.segment import Segment, Signposts
+from afterwork.model.segment import Segment, SegmentIndex
 from afterwork.store import catalog, garbage, journal
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
@@ -26,7 +26,7 @@ class Overtaken(Exception):
     """Another process changed one of the segments first. Nothing was lost; what is left is done later."""
 
 
-class Relocation:
+class Move:
     def __init__(self, context: Context, tiers: Tiers, target: Tier, groups: Sequence[Sequence[Segment]]) -> None:
         """Each group becomes one new segment, and they all go into one object."""
         self._context = context
@@ -35,7 +35,7 @@ class Relocation:
         self._groups = groups
         self._sources = [segment for group in groups for segment in group]
         self._id = new_id()
-        self._signposts: list[Signposts] = []
+        self._indexes: list[SegmentIndex] = []
         self.copied: list[Segment] = []
         self.damaged: list[SegmentDamaged] = []  # these stay where they are, and block no other
 
@@ -56,7 +56,7 @@ class Relocation:
     def _copies(self) -> Iterator[Sealed]:
         for position, group in enumerate(self._groups):
             try:
-                header, signposts, body = self._copy(group)
+                header, index, body = self._copy(group)
             except SegmentDamaged as error:
                 if isinstance(error, SegmentMissing):
                     self._context.db.read(self._require_unchanged)
@@ -64,9 +64,9 @@ class Relocation:
                 continue
             # A database's object is named after its one segment.
             fresh_id = new_id() if position else self._id
-            self._signposts.append(signposts.renamed(fresh_id))
+            self._indexes.append(index.renamed(fresh_id))
             self.copied += group
-            yield Sealed(replace(header, id=fresh_id, version=1, part=0), self._signposts[-1], body)
+            yield Sealed(replace(header, id=fresh_id, version=1, part=0), self._indexes[-1], body)
 
     def _copy(self, group: Sequence[Segment]) -> Sealed:
         first, context = group[0], self._context
@@ -74,10 +74,10 @@ class Relocation:
         if len(group) == 1 and not first.removed and (to_files or first.codec != "parquet"):
             body = self._tiers[first.tier].read(first)
             codec.verified(first, codec.decompress(first, body))
-            signposts = context.db.read(lambda tx: catalog.signposts_of(tx, first.id))
-            if signposts is None:
+            index = context.db.read(lambda tx: catalog.index_of(tx, first.id))
+            if index is None:
                 raise Overtaken
-            return Sealed(first, signposts, body)
+            return Sealed(first, index, body)
         entries = [(one, Stamp.of(segment, one)) for segment in group for one in self._tiers.records(segment)]
         config = UNCOMPRESSED if to_files else config_for(context.policies.for_queue(first.queue), context.archival)
         return reseal(entries, config)
@@ -99,7 +99,7 @@ class Relocation:
         if not garbage.adopt(tx, self._id):
             raise Overtaken
         removal.drop(tx, self.copied)
-        catalog.add(tx, list(zip(headers, self._signposts, strict=True)))
+        catalog.add(tx, list(zip(headers, self._indexes, strict=True)))
         if operation and (moved := [one for one in self.copied if one.tier != self._target.name]):
             journal.record(tx, operation, sum(one.jobs for one in moved), sum(one.stored_bytes for one in moved))
 

@@ -8,15 +8,15 @@ from datetime import timedelta
 
 import msgspec
 
-from afterwork.archive.deletion.floors import store_configured_floors
-from afterwork.archive.deletion.guard import Gate
+from afterwork.archive.deletion.floors import store_configured_guards
+from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.deletion.purge import Purge
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.retention.archive import Archiver
-from afterwork.archive.retention.garbage import collect
-from afterwork.archive.retention.index import add_sieve
+from afterwork.archive.retention.garbage import collect_garbage
+from afterwork.archive.retention.index import add_value_bloom
 from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_to_move
-from afterwork.archive.retention.move import Overtaken, Relocation
+from afterwork.archive.retention.move import Move, Overtaken
 from afterwork.archive.tiers import Tiers
 from afterwork.config.settings import TierSettings
 from afterwork.context import Context
@@ -69,7 +69,7 @@ class _Pass:
 
     def run(self) -> PassResult:
         started, context = time.monotonic(), self._context
-        store_configured_floors(context)
+        store_configured_guards(context)
         for error in self._unreachable.values():
             self._fail(str(error), logging.CRITICAL)
         steps = [
@@ -109,13 +109,13 @@ class _Pass:
                         self._result.segments_merged += len(merge.copied)
 
     def _index(self) -> None:
-        for header in catalog.headers(self._context.db, without_sieve=True):
+        for header in catalog.headers(self._context.db, without_value_bloom=True):
             if self._should_stop():
                 return
             if header.tier not in self._unreachable:
                 # A body that is gone was moved meanwhile; if it was lost, moving it and `verify` say so.
                 with self._isolated(), suppress(SegmentMissing):
-                    add_sieve(self._context, self._tiers, header)
+                    add_value_bloom(self._context, self._tiers, header)
 
     def _move(self) -> None:
         for route in routes(self._context.settings.tiers):
@@ -134,20 +134,18 @@ class _Pass:
             moved = [one for one in move.copied if one.tier != target and one.queue != SCHEDULES_QUEUE]
             self._result.jobs_moved += sum(segment.jobs for segment in moved)
 
-    def _relocate(
-        self, target: str, objects: Iterable[Groups], operation: Operation | None = None
-    ) -> Iterator[Relocation]:
+    def _relocate(self, target: str, objects: Iterable[Groups], operation: Operation | None = None) -> Iterator[Move]:
         for groups in objects:
             if self._should_stop():
                 return
-            relocation = Relocation(self._context, self._tiers, self._tiers[target], groups)
+            move = Move(self._context, self._tiers, self._tiers[target], groups)
             try:
-                relocation.run(operation)
+                move.run(operation)
             except Overtaken:
                 continue
-            for error in relocation.damaged:
+            for error in move.damaged:
                 self._fail(str(error), logging.CRITICAL)
-            yield relocation
+            yield move
 
     def _drop(self, source: str, target: str, until: int) -> None:
         operation = self._operation("drop", None, {"from": source, "unreachable": target})
@@ -160,21 +158,21 @@ class _Pass:
             self._fail(f'{message} and on_unreachable is "delete".', logging.CRITICAL)
 
     def _delete_expired(self) -> None:
-        context, gate = self._context, Gate(self._context)
+        context, guard = self._context, Guard(self._context)
         operations: dict[str, Operation] = {}
         for (queue, status), oldest in context.db.probe(finished.oldest).items():
             policy = context.policies.for_queue(queue)
             age = policy.age_for(status)
             if policy.action != "delete" or age is None:
                 continue
-            before = self._now - max(span(age), gate.floor(queue)) + 1
+            before = self._now - max(span(age), guard.floor(queue)) + 1
             expired = Filter(queue=queue, status=(status,), finished_before=before, archived=False)
             operation = operations.setdefault(queue, self._operation("delete", queue, {}))
             with self._isolated(f"Deleting from queue {queue} failed: "):
                 for hits in in_batches(Search(context, self._tiers, expired) if oldest < before else ()):
                     if self._should_stop():
                         return
-                    taken, kept = gate.destroy_jobs(operation, hits)
+                    taken, kept = guard.destroy_jobs(operation, hits)
                     self._result.jobs_deleted += len(taken)
                     self._result.jobs_kept += len(kept)
 
@@ -195,7 +193,7 @@ class _Pass:
                 self._fail(error)
 
     def _collect(self) -> None:
-        for error in collect(self._context, self._tiers, self._should_stop).errors:
+        for error in collect_garbage(self._context, self._tiers, self._should_stop).errors:
             self._fail(error, logging.CRITICAL)
 
     def _prune(self) -> None:

@@ -81,7 +81,7 @@ class ArchiveDatabase(Tier):
         self._database.close()
 
     def _store(self, tx: Tx, name: str, sealed: Sealed) -> None:
-        catalog.add(tx, [(replace(sealed.header, tier=LOCAL, object=name), sealed.signposts)])
+        catalog.add(tx, [(replace(sealed.header, tier=LOCAL, object=name), sealed.segment_index)])
         catalog.add_body(tx, sealed.header.id, sealed.body)
 
     def _names(self, prefix: str) -> list[str]:

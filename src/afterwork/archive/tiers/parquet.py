@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from afterwork.archive.format import codec, parquet
-from afterwork.archive.format.columns import FLAT_FORMAT, check_format, flatten, unflatten
+from afterwork.archive.format.columns import COLUMNS_FORMAT, check_format, flatten, unflatten
 from afterwork.archive.format.segment import Sealed, Stamp, line_under
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.files import place_for
@@ -58,7 +58,7 @@ class ParquetTier(Tier):
             return 0
         if not check_only:
             with self.reaching():
-                marker = _Marker(FLAT_FORMAT, secrets.token_hex(8))
+                marker = _Marker(COLUMNS_FORMAT, secrets.token_hex(8))
                 self._place.publish(_MARKER, io.BytesIO(msgspec.json.encode(marker)))
         return 1
 

@@ -9,7 +9,7 @@ from afterwork.model.errors import InvalidInput
 from afterwork.model.job import Job
 from afterwork.model.results import ArchiveResult, ArchiveStats, JournalEntry, Life, PurgeResult
 from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
-from afterwork.web.commands import Purge, RunArchival
+from afterwork.web.commands import ArchiveCommand, PurgeCommand
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core
 
@@ -41,9 +41,9 @@ def list_archived_jobs(app: Core, user: Caller, query: Annotated[PageQuery, Quer
 
 
 @routes.post("/api/archive/jobs", response_model=ArchiveReport, responses=FOLLOWABLE)
-async def run_archival(request: Request, command: RunArchival | None = None, prefer: Prefer = "") -> Json:
+async def run_archival(request: Request, command: ArchiveCommand | None = None, prefer: Prefer = "") -> Json:
     """Archives every eligible job. It never deletes one."""
-    return await perform(request, command or RunArchival(), prefer)
+    return await perform(request, command or ArchiveCommand(), prefer)
 
 
 @routes.post("/api/archive/jobs/{id}/restore", response_model=Job)
@@ -53,7 +53,7 @@ def restore_job(app: Core, user: Caller, id: str) -> Json:
 
 
 @routes.delete("/api/archive/purge", response_model=PurgeResult, responses=FOLLOWABLE)
-async def purge(request: Request, command: Purge, prefer: Prefer = "") -> Json:
+async def purge(request: Request, command: PurgeCommand, prefer: Prefer = "") -> Json:
     """Deletes archived jobs from every tier, but for those that a hold, a floor or "never" keeps."""
     return await perform(request, command, prefer)
 

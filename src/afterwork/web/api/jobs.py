@@ -10,7 +10,7 @@ from afterwork.model.job import Job
 from afterwork.model.results import CancelResult, EraseResult, Group, RetryResult
 from afterwork.web import actions
 from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
-from afterwork.web.commands import Cancel, Erase, Retry
+from afterwork.web.commands import CancelCommand, EraseCommand, RetryCommand
 from afterwork.web.filters import FilterQuery
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core
@@ -59,19 +59,19 @@ def group_jobs(app: Core, user: Caller, query: Annotated[GroupQuery, Query()]) -
 
 
 @routes.post("/api/jobs/retry", response_model=RetryResult, responses=FOLLOWABLE)
-async def retry_jobs(request: Request, command: Retry, prefer: Prefer = "") -> Json:
+async def retry_jobs(request: Request, command: RetryCommand, prefer: Prefer = "") -> Json:
     """Runs matching finished jobs again. Completed ones only if the filter names that status."""
     return await perform(request, command, prefer)
 
 
 @routes.post("/api/jobs/cancel", response_model=CancelResult, responses=FOLLOWABLE)
-async def cancel_jobs(request: Request, command: Cancel, prefer: Prefer = "") -> Json:
+async def cancel_jobs(request: Request, command: CancelCommand, prefer: Prefer = "") -> Json:
     """Cancels matching unfinished jobs."""
     return await perform(request, command, prefer)
 
 
 @routes.post("/api/jobs/erase", response_model=EraseResult, responses=FOLLOWABLE)
-async def erase_jobs(request: Request, command: Erase, prefer: Prefer = "") -> Json:
+async def erase_jobs(request: Request, command: EraseCommand, prefer: Prefer = "") -> Json:
     """Removes matching jobs from every tier, or blanks their contents. Check `complete` in the reply."""
     return await perform(request, command, prefer)
 

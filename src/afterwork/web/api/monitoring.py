@@ -11,7 +11,7 @@ from afterwork.contrib.prometheus import AfterworkCollector
 from afterwork.model.errors import AfterworkError
 from afterwork.model.results import ActivityPoint, LogEntry, SystemStatus
 from afterwork.web.api.routing import Items, Limit, router
-from afterwork.web.operations import Operation
+from afterwork.web.operations import Progress
 from afterwork.web.replies import Json
 from afterwork.web.site import Core, site_of
 
@@ -50,13 +50,13 @@ def read_logs(
     return Json(Items(app.monitor.logs(level=level, source=source, job_id=job_id, since=since, limit=limit)))
 
 
-@routes.get("/api/operations", response_model=Items[Operation])
+@routes.get("/api/operations", response_model=Items[Progress])
 async def list_operations(request: Request) -> Json:
     """The long operations that this process is running or has lately run, newest first."""
     return Json(Items(list(site_of(request).operations.list())))
 
 
-@routes.get("/api/operations/{id}", response_model=Operation)
+@routes.get("/api/operations/{id}", response_model=Progress)
 async def show_operation(request: Request, id: str) -> Json:
     return Json(site_of(request).operations.get(id).operation)
 

@@ -15,7 +15,7 @@ from afterwork.model.job import Status
 from afterwork.web.commands import Command
 from afterwork.web.credentials import User
 from afterwork.web.filters import FilterQuery
-from afterwork.web.operations import Operation
+from afterwork.web.operations import Progress
 from afterwork.web.replies import Json
 from afterwork.web.site import prefix_of, site_of, user_of
 
@@ -29,7 +29,7 @@ Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Field(ge=0, le=MAX_OFFSET)]
 Prefer = Annotated[str, Header(description="`respond-async` answers at once, with an operation to follow.")]
 
-FOLLOWABLE: dict[int | str, dict[str, Any]] = {202: {"model": Operation, "description": "Started; see `Location`."}}
+FOLLOWABLE: dict[int | str, dict[str, Any]] = {202: {"model": Progress, "description": "Started; see `Location`."}}
 
 
 @dataclass
@@ -88,7 +88,7 @@ class PageQuery(FilterQuery):
 def router(tag: str) -> APIRouter:
     return APIRouter(
         tags=[tag],
-        # The gate has checked the token by now; HTTPBearer only tells OpenAPI about it.
+        # The access check has checked the token by now; HTTPBearer only tells OpenAPI about it.
         dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(_refuse_undeclared_query)],
         responses={code: {"model": Error, "description": "Says why in one sentence."} for code in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,

@@ -9,7 +9,15 @@ from afterwork.app import App
 from afterwork.model.durations import parse_duration
 from afterwork.model.instants import span, to_datetime
 from afterwork.model.text import check_choice
-from afterwork.web.commands import Cancel, Command, Erase, Policy, Purge, Retry, RunArchival
+from afterwork.web.commands import (
+    ArchiveCommand,
+    CancelCommand,
+    Command,
+    EraseCommand,
+    Policy,
+    PurgeCommand,
+    RetryCommand,
+)
 from afterwork.web.filters import FilterQuery
 from afterwork.web.operations import Run
 from afterwork.web.pages.forms import Asked, Form, read
@@ -18,7 +26,9 @@ from afterwork.web.site import Core, site_of, user_of
 
 routes = APIRouter()
 
-_COMMANDS: dict[str, type[Command]] = {kind.kind: kind for kind in (RunArchival, Purge, Retry, Cancel, Erase)}
+_COMMANDS: dict[str, type[Command]] = {
+    kind.kind: kind for kind in (ArchiveCommand, PurgeCommand, RetryCommand, CancelCommand, EraseCommand)
+}
 # Seconds. Most work ends sooner, and so shows its result without a progress bar in between.
 _PATIENCE = 1.0
 
@@ -45,9 +55,9 @@ def _command_type(kind: str) -> type[Command]:
 
 def _from_form(app: App, kind: type[Command], asked: QueryParams, form: QueryParams) -> Command:
     fields: dict[str, Any] = {"dry_run": True}
-    if kind is RunArchival:
+    if kind is ArchiveCommand:
         fields["policy"] = Policy(archive_after=form["policy"]) if "policy" in form else None
-    elif kind is Purge:
+    elif kind is PurgeCommand:
         age = span(parse_duration(form.get("older_than", ""), "The age"))
         fields["older_than"] = to_datetime(app.clock.micros() - age).isoformat()
     else:

@@ -9,9 +9,9 @@ from typing import Any
 from afterwork.model.instants import DAY
 from afterwork.model.job import Job, Outcome
 from afterwork.model.record import decode_record
-from afterwork.queue.lifecycle import Settlement, settle
+from afterwork.queue.lifecycle import Release, end_claims
 from afterwork.store import claims, schedules
-from afterwork.store.claims import Claimer
+from afterwork.store.claims import ClaimQueries
 from afterwork.store.jobs import LAST_TURN
 from afterwork.worker.attempts import Attempts, Ending
 from afterwork.worker.running_job import Claim, RunningJob, capture_logs
@@ -24,7 +24,7 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
     """Yields each async call for the caller to await, so that it works with or without a running loop."""
     context, database = parts.context, parts.context.db
     attempts = Attempts(context, parts.hooks)
-    claimer = Claimer(database.dialect, [queue] if queue else [], list(parts.tasks), context.keyring.ids)
+    queries = ClaimQueries(database.dialect, [queue] if queue else [], list(parts.tasks), context.keyring.ids)
     capture_logs()
     parts.scheduler.store_declared()
     parts.scheduler.run_once()
@@ -32,12 +32,12 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
     while True:
         now, token = context.clock.micros(), secrets.randbits(63)
         database.write(lambda tx: claims.promote(tx, now))  # noqa: B023
-        heads, _ = database.probe(lambda tx: claimer.survey(tx, with_suspects=True))
+        heads, _ = database.probe(lambda tx: queries.read_heads(tx, with_suspects=True))
         if not heads:
             return ran
         turn, name, _ = min(heads)
         terms: dict[str, Any] = {"token": token, "worker": _NAME, "at": now, "lease": context.clock.offset + DAY}
-        for _, line in database.write(lambda tx: claimer.claim(tx, name, (turn, LAST_TURN), 1, **terms)):  # noqa: B023
+        for _, line in database.write(lambda tx: queries.claim(tx, name, (turn, LAST_TURN), 1, **terms)):  # noqa: B023
             record = decode_record(line)
             job = RunningJob(record, parts.tasks[record.task], Claim(token, _NAME, 0, 0, context.clock))
             job.record = context.keyring.decrypt(record)
@@ -46,7 +46,7 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
             else:
                 ending = contextvars.copy_context().run(attempts.call, job)
             record = attempts.conclude(job, ending, now, context.clock.micros())
-            settle(database, [Settlement(token, record)])
+            end_claims(database, [Release(token, record)])
             ran.append(context.keyring.to_job(record))
 
 

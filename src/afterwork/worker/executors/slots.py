@@ -17,12 +17,12 @@ from afterwork.context import Context
 from afterwork.model.errors import AfterworkError
 from afterwork.model.instants import MINUTE
 from afterwork.model.job import Outcome
-from afterwork.queue.lifecycle import Settlement
+from afterwork.queue.lifecycle import Release
 from afterwork.queue.task import Task
 from afterwork.worker.attempts import Attempts, Ending
 from afterwork.worker.executors.process import Child
 from afterwork.worker.running_job import RunningJob
-from afterwork.worker.state import Holdings
+from afterwork.worker.state import WorkerState
 
 # Only jobs quicker than this, in microseconds, earn their worker the right to claim ahead.
 _QUICK = 50_000
@@ -32,10 +32,10 @@ _TIME_SLICE = 0.001
 
 class Slots:
     def __init__(
-        self, context: Context, holdings: Holdings, attempts: Attempts, tasks: Mapping[str, Task[..., Any]], size: int
+        self, context: Context, state: WorkerState, attempts: Attempts, tasks: Mapping[str, Task[..., Any]], size: int
     ) -> None:
         self.context = context
-        self.holdings = holdings
+        self.state = state
         self.attempts = attempts
         self.tasks = tasks
         self.loop = asyncio.get_running_loop()
@@ -58,7 +58,7 @@ class Slots:
     def start_one(self) -> None:
         """Each slot that finds a job starts the next, so only as many run as the jobs keep busy."""
         self._starting = False
-        if self.holdings.waiting:
+        if self.state.waiting:
             if not self.idle and len(self._all) < self._size:
                 self._all.append(_Slot(self))
                 self.idle.append(self._all[-1])
@@ -76,22 +76,22 @@ class Slots:
         except AfterworkError as error:
             self.context.log.note(logging.ERROR, "job", f"{error} It waits.", job.stored.id)
             later = replace(job.stored, run_at=self.context.clock.micros() + MINUTE)
-            self.holdings.finish(job, Settlement(job.claim.token, later, "requeued"))
+            self.state.finish(job, Release(job.claim.token, later, "requeued"))
             return False
         return True
 
     def conclude(self, job: RunningJob, ending: Ending, started_at: int) -> None:
         now = self.context.clock.micros()
-        self.holdings.quick_finishes += now - started_at < _QUICK
+        self.state.quick_finishes += now - started_at < _QUICK
         try:
             record = self.attempts.conclude(job, ending, started_at, now)
         except Exception as error:
             # Whatever a task did to cause this, its job must not stay claimed, nor its slot die.
             message = f"Job {job.id} could not be recorded ({type(error).__name__}), so its lease will lapse."
             self.context.log.note(logging.CRITICAL, "job", message, job.stored.id)
-            self.holdings.abandon(job)
+            self.state.abandon(job)
         else:
-            self.holdings.finish(job, Settlement(job.claim.token, record))
+            self.state.finish(job, Release(job.claim.token, record))
 
 
 class _Slot:
@@ -112,7 +112,7 @@ class _Slot:
 
     async def _run_async_jobs(self, job: RunningJob | None) -> None:
         slots, loop, task = self._slots, self._slots.loop, self._task
-        next_job, micros = slots.holdings.next_job, slots.context.clock.micros
+        next_job, micros = slots.state.next_job, slots.context.clock.micros
         job = job or next_job()
         slots.start_one_soon()
         slice_ends = time.monotonic() + _TIME_SLICE
@@ -155,7 +155,7 @@ class _Slot:
                 if job.stored.key_id is None or slots.open(job):
                     started_at = slots.context.clock.micros()
                     slots.conclude(job, self._call(job), started_at)
-                job = slots.holdings.next_job()
+                job = slots.state.next_job()
             with suppress(RuntimeError):  # the loop has closed
                 slots.loop.call_soon_threadsafe(self.start, job)
         self._child.kill()
