@@ -1,7 +1,7 @@
 import argparse
 
 import servers
-from benchmarks import archiving, queueing, scale, web, wide
+from benchmarks import archiving, migrating, queueing, scale, web, wide
 from benchmarks.harness import Bench
 
 SECTIONS = {
@@ -9,6 +9,7 @@ SECTIONS = {
     "idle": queueing.measure_idle,
     "archiving": archiving.measure,
     "moves": archiving.measure_moves,
+    "migrating": migrating.measure,
     "scale": scale.measure,
     "search": scale.measure_search,
     "web": web.measure,

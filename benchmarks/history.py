@@ -1,6 +1,7 @@
 """Builds long histories without running their jobs."""
 
 import random
+from functools import partial
 
 import msgspec
 
@@ -8,7 +9,7 @@ from afterwork import ArchivalConfig
 from afterwork.archive.format.segment import Stamp, seal, store_locally
 from afterwork.model.instants import DAY, SECOND
 from afterwork.model.record import AttemptRecord, Record, encode_record
-from afterwork.store import finished
+from afterwork.store import finished, journal
 from workload import payloads
 
 
@@ -17,8 +18,8 @@ def id_at(micros, pick):
     return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
 
-def records(calls, start, step, queues=("default",), late_share=0.0, tagged=False):
-    """Completed jobs that finish `step` microseconds apart. A late one was made up to 30 days earlier."""
+def records(calls, start, step, queues=("default",), late_share=0.0, dead_share=0.0, tagged=False):
+    """Jobs that finish `step` microseconds apart. A late one was made up to 30 days earlier."""
     pick, made = random.Random(start), []
     for n, call in enumerate(calls):
         ended = start + n * step + pick.randrange(step)
@@ -28,23 +29,30 @@ def records(calls, start, step, queues=("default",), late_share=0.0, tagged=Fals
         payload = msgspec.Raw(msgspec.json.encode(call))
         record = Record(id_at(created, pick), queues[n % len(queues)], "work", "completed", created, payload)
         record.finished_at, record.attempts = ended, (attempt,)
+        if dead_share and pick.random() < dead_share:
+            record.status, attempt.outcome, attempt.error = "dead", "failed", "OSError: 503"
         record.tags = (f"customer:{call['customer']}",) if tagged else ()
         made.append(record)
     return made
 
 
-def add_archived(app, batches, **options):
-    """Ten jobs a second, up to now, in the segments that the archiver would make. Returns some of their ids."""
-    at, sample = app.clock.micros() - len(batches) * 100 * SECOND - DAY, []
+def add_archived(app, batches, step=SECOND // 10, **options):
+    """Jobs up to now, in the segments that the archiver would make. Returns some of their ids."""
+    at, sample = app.clock.micros() - len(batches) * 1000 * step - DAY, []
     for calls in batches:
-        batch = records(calls, at, SECOND // 10, **options)
-        at += 100 * SECOND
-        sealed = seal(
-            [*map(encode_record, batch)], "default", "completed", Stamp(at, "automatic", "bench"), ArchivalConfig()
-        )
-        app.context.db.write(lambda tx: store_locally(tx, sealed))  # noqa: B023
+        batch, lines = records(calls, at, step, **options), {}
+        at += 1000 * step
+        for record in batch:
+            lines.setdefault((record.queue, record.status), []).append(encode_record(record))
+        app.context.db.write(partial(_store, lines=lines, stamp=Stamp(at, "automatic", "bench")))
         sample += [record.id for record in batch[::333]]
     return sample
+
+
+def _store(tx, lines, stamp):
+    for labels, group in lines.items():
+        store_locally(tx, seal(group, *labels, stamp, ArchivalConfig()))
+    journal.record(tx, journal.Operation("archive", stamp.by, stamp.at), sum(map(len, lines.values())))
 
 
 def add_finished(app, jobs):

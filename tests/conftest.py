@@ -1,12 +1,16 @@
 import os
+import shutil
 from contextlib import ExitStack
 
+import msgspec
 import pytest
 from hypothesis import HealthCheck, settings
 
 import servers
 from afterwork import App
-from support import Processes
+from samples.load import load
+from samples.write import KEY
+from support import SAMPLES, Processes, folder_url, tiers_to
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -107,3 +111,18 @@ def sqlite_app(make_app, new_database):
 def processes(new_database):
     with Processes() as started:
         yield started
+
+
+@pytest.fixture
+def released(kind, new_database, make_app):
+    """Loads a queue that release 0.1.0 wrote, with its tiers. Gives an App on it, and what that release read."""
+
+    def open_sample():
+        folder, queue, warm = SAMPLES / f"v1-{kind}", new_database(kind), new_database(kind)
+        shutil.rmtree("cold", ignore_errors=True)
+        shutil.copytree(folder / "cold", "cold")
+        load(queue, folder / "queue.sql"), load(warm, folder / "warm.sql")
+        app = make_app(queue, migrate=False, settings=tiers_to(warm, folder_url()), keys=KEY)
+        return app, msgspec.json.decode((folder / "expected.json").read_bytes())
+
+    return open_sample

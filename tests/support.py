@@ -25,6 +25,7 @@ from afterwork.model.instants import span
 from afterwork.model.record import AttemptRecord, Record
 from afterwork.store import finished
 
+SAMPLES = Path(__file__).with_name("samples")
 AT_ONCE = ArchivalPolicy(archive_after="0s")
 
 
@@ -37,14 +38,14 @@ def wait_until(condition, timeout=30):
     return value
 
 
-def sql(app, statement, **params):
-    """Runs one statement on the App's database, and returns its rows if it has any."""
+def sql(app, statement, checked=True, **params):
+    """Runs one statement on the App's database, and returns its rows. Unless `checked`, its version may be any."""
 
     def run(tx):
         result = tx.execute(text(statement), params)
         return [tuple(row) for row in result] if result.returns_rows else []
 
-    return app.context.db.read(run)
+    return app.context.db.read(run) if checked else app.context.db._run(run, None)
 
 
 def count(app, table):

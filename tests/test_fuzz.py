@@ -15,15 +15,16 @@ from msgspec.structs import replace
 
 from afterwork import AfterworkError, App, ArchivalConfig, InvalidInput, SegmentDamaged, UnsupportedFormat
 from afterwork.archive.format import codec
-from afterwork.archive.format.bloom import value_probes, value_sieve
+from afterwork.archive.format.bloom import value_bloom, value_probes
 from afterwork.archive.format.columns import COLUMNS
 from afterwork.archive.format.segment import Stamp, seal
 from afterwork.archive.query.scan import whole_value
 from afterwork.config.settings import parse_settings
 from afterwork.model.durations import format_duration, parse_age, parse_rate
-from afterwork.model.filter import FilterKeys, parse_filter
+from afterwork.model.filter import Filter, parse_filter
 from afterwork.model.ids import new_id
 from afterwork.model.instants import to_datetime, to_micros
+from afterwork.model.keys import keys_of
 from afterwork.model.record import Record, encode_record
 from afterwork.model.segment import MAX_SEGMENT_BYTES
 from afterwork.model.values import encode_value
@@ -85,7 +86,7 @@ def test_settings(section, key, value):
             assert parse_settings([{"database": {"url": "sqlite:///x"}}, {section: table}], {}).url
 
 
-@given(st.dictionaries(st.sampled_from(list(FilterKeys.__annotations__)), values, max_size=2))
+@given(st.dictionaries(st.sampled_from(list(keys_of(Filter))), values, max_size=2))
 def test_filters(keys):
     with suppress(InvalidInput):
         wanted = parse_filter(**keys)
@@ -102,9 +103,9 @@ def test_neither_the_byte_test_nor_a_sieve_hides_a_match(wanted, beside):
         assert all(
             any(whole_value(needle).search(encode_record(record)) for needle in group) for group in matching.needles()
         )
-        sieve = value_sieve(bytes(record.payload), 1)
+        bloom = value_bloom(bytes(record.payload), 1)
         for needles in matching.value_needles():
-            assert all(sieve[place % len(sieve)] in passing for place, passing in value_probes(needles[0]))
+            assert all(bloom[place % len(bloom)] in passing for place, passing in value_probes(needles[0]))
 
 
 def sealed(compression):
@@ -133,7 +134,7 @@ def test_an_oversized_body_is_refused_in_little_memory(compression):
     finally:
         tracemalloc.stop()
     with pytest.raises(UnsupportedFormat, match="upgrade Afterwork"):
-        codec.decompress(replace(header, format=2), bomb)
+        codec.decompress(replace(header, format=3), bomb)
 
 
 @pytest.fixture(scope="module")

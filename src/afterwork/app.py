@@ -1,7 +1,7 @@
 """The App: it wires the parts together."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from afterwork.api.archive import Archive
 from afterwork.api.holds import Holds
@@ -9,20 +9,20 @@ from afterwork.api.jobs import Jobs
 from afterwork.api.monitoring import Monitor
 from afterwork.api.queues import Queues
 from afterwork.api.schedules import Schedules
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import store_configured_guards
-from afterwork.archive.tiers import Tiers
 from afterwork.config.loading import ConfigPath, load_settings
 from afterwork.config.settings import Settings
-from afterwork.context import Context
-from afterwork.model.errors import ConfigError, InvalidInput
+from afterwork.model.errors import InvalidInput
 from afterwork.model.job import LOCAL
 from afterwork.model.text import check_int
 from afterwork.queue.enqueue import Enqueuer
-from afterwork.queue.options import TaskKeys, task_options
+from afterwork.queue.options import TaskOptions
 from afterwork.queue.task import Task
 from afterwork.schedules.scheduler import Scheduler
+from afterwork.store import journal
 from afterwork.worker.attempts import Hook
-from afterwork.worker.options import WorkerKeys, worker_options
+from afterwork.worker.options import WorkerOptions
 from afterwork.worker.supervisor import MAX_PROCESSES, run_worker, supervise
 from afterwork.worker.worker import Parts, Worker
 
@@ -44,17 +44,16 @@ class App:
         """`settings` has the shape of afterwork.toml, and overrides it key by key. Nothing is opened yet."""
         limit = {} if max_payload_size is None else {"max_payload_size": max_payload_size}
         self._given = url, config, [settings or {}, limit, {} if keys is None else {"encryption": {"keys": keys}}]
-        self.context = Context(load_settings(url, config, *self._given[2]))
+        self.context = ArchiveContext(load_settings(url, config, *self._given[2]))
         self.clock = self.context.clock
         self.tasks: dict[str, Task[..., Any]] = {}
         self._enqueuer = Enqueuer(self.context)
-        self._tiers = Tiers(self.context)
         self._hooks: list[Hook] = []
         self._scheduler = Scheduler(self.context, self._enqueuer)
-        self.parts = Parts(self.context, self.tasks, self._hooks, self._scheduler, self._tiers)
-        self.jobs = Jobs(self.context, self._tiers)
-        self.archive = Archive(self.context, self._tiers, self.jobs)
-        self.schedules = Schedules(self.context, self._tiers, self._scheduler)
+        self.parts = Parts(self.context, self.tasks, self._hooks, self._scheduler)
+        self.jobs = Jobs(self.context, self.tasks, self._enqueuer)
+        self.archive = Archive(self.context, self.jobs)
+        self.schedules = Schedules(self.context, self._scheduler)
         self.queues = Queues(self.context)
         self.holds = Holds(self.context)
         self.monitor = Monitor(self.context)
@@ -68,73 +67,54 @@ class App:
     def task(self, function: Callable[_P, _R], /) -> Task[_P, _R]: ...
 
     @overload
-    def task(
-        self,
-        *,
-        name: str | None = None,
-        cron: str | None = None,
-        timezone: str = "UTC",
-        overlap: str = "allow",
-        **options: Unpack[TaskKeys],
-    ) -> Callable[[Callable[_P, _R]], Task[_P, _R]]: ...
+    def task(self, *, name: str | None = None, **options: Any) -> Callable[[Callable[_P, _R]], Task[_P, _R]]: ...
 
-    def task(
-        self,
-        function: Callable[..., Any] | None = None,
-        *,
-        name: str | None = None,
-        cron: str | None = None,
-        timezone: str = "UTC",
-        overlap: str = "allow",
-        **options: Any,
-    ) -> Any:
+    def task(self, function: Callable[..., Any] | None = None, *, name: str | None = None, **options: Any) -> Any:
         """Registers a function as a task, and with `cron` as a recurring one."""
         if function is not None and not callable(function):
             raise InvalidInput(f"@app.task takes its options by name, as in queue={function!r:.60}.")
-        checked = task_options(options)
+        checked = TaskOptions(**options)
 
         def register(function: Callable[_P, _R]) -> Task[_P, _R]:
             task = Task(self._enqueuer, function, name, checked)
             if task.name in self.tasks and self.tasks[task.name].origin != task.origin:
                 raise InvalidInput(f"Two functions are registered as {task.name}; give one of them name=.")
-            if cron is not None:
-                self._scheduler.declare(task, cron, timezone, overlap)
+            if checked.cron is not None:
+                self._scheduler.declare(task)
             self.tasks[task.name] = task
             return task
 
         return register if function is None else register(function)
-
-    def require_tasks(self) -> None:
-        if not self.tasks:
-            raise ConfigError(
-                'No tasks are known; give --app module:app, or write app = "module:app" in afterwork.toml.'
-            )
 
     def around_job(self, hook: _H) -> _H:
         """Registers a function that takes the running job and returns a context manager to run it in."""
         self._hooks.append(hook)
         return hook
 
-    def migrate(self, *, check: bool = False) -> dict[str, int]:
+    def migrate(self, *, check: bool = False, by: str | None = None) -> dict[str, int]:
         """Migrates the queue's database and every tier. Returns the steps that each took, or with `check` needs."""
         database = self.context.db
+        before = database.stored_identity()
         steps = {LOCAL: database.missing_migrations() if check else database.migrate("queue")}
-        steps |= self._tiers.migrate(check)
+        steps |= self.context.tiers.migrate(check)
         if not check and database.identity.role == "queue":
-            self._tiers.check()
-            store_configured_guards(self.context)
+            if before and any(steps.values()):
+                operation = self.context.operation("migrate", by, steps=steps)
+                database.write(lambda tx: journal.record(tx, operation))
+            self.context.tiers.check()
+            store_configured_guards(self.context, by)
         return steps
 
-    def worker(self, **options: Unpack[WorkerKeys]) -> Worker:
+    def worker(self, **options: Any) -> Worker:
         """A worker for `async with`, on the running event loop. It installs no signal handlers."""
-        return Worker(self.parts, worker_options(**options))
+        return Worker(self.parts, WorkerOptions(**options))
 
-    def run_worker(self, *, processes: int = 1, **options: Unpack[WorkerKeys]) -> None:
+    def run_worker(self, *, processes: int = 1, **options: Any) -> None:
         """Runs jobs until SIGTERM or SIGINT, or with `drain` until nothing is due or running."""
         if check_int(processes, "processes", 1, MAX_PROCESSES) == 1:
-            run_worker(self.parts, worker_options(**options))
+            run_worker(self.parts, WorkerOptions(**options))
         else:
-            supervise(self.parts, worker_options(**options), processes)
+            supervise(self.parts, WorkerOptions(**options), processes)
 
     def use_database(self, url: str) -> None:
         """Points this App, with its tasks and policies, at another database."""
@@ -147,7 +127,7 @@ class App:
 
     def close(self) -> None:
         """Closes the connections. The App opens new ones if it is used again."""
-        self._tiers.close()
+        self.context.tiers.close()
         self.context.db.close()
 
     def __enter__(self) -> Self:

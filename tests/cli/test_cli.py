@@ -46,7 +46,7 @@ def test_the_main_job_from_the_command_line(url):
     assert "Would purge 1 job " in command("archive purge --older-than-days 0 --dry-run").out
     assert command("archive purge --older-than-days 0 --confirm --format json").json["jobs_purged"] == 1
     actions = [row["action"] for row in csv.DictReader(command("archive history --format csv").out.splitlines())]
-    assert actions == ["purge", "archive", "restore", "archive"] and not Path("unused.db").exists()
+    assert actions == ["purge", "archive", "cancel", "restore", "archive", "enqueue"] and not Path("unused.db").exists()
 
 
 @pytest.fixture

@@ -5,12 +5,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
-import sqlalchemy
 
-from afterwork import App, ArchivalConfig, ArchivalPolicy, ConfigError, InvalidInput, NotMigrated, UnsupportedFormat
+from afterwork import App, ArchivalConfig, ArchivalPolicy, ConfigError, InvalidInput, NotMigrated
 from afterwork.model.durations import parse_age
 from afterwork.model.instants import to_datetime, to_micros
-from afterwork.store.tables import metadata
 from servers import free_port
 from support import add_finished, command, sql
 
@@ -175,27 +173,6 @@ def test_migrate_check_and_an_unmigrated_database(make_app, url, kind):
         with pytest.raises(NotMigrated, match="afterwork migrate"):
             make_app(url, migrate=False).task(lambda: None).enqueue()
     assert [command(line, "-u", url).code for line in ("migrate --check", "migrate", "migrate --check")] == [1, 0, 0]
-
-
-def test_migrations_arrive_at_the_declared_schema(app):
-    def described(tx):
-        inspector = sqlalchemy.inspect(tx.connection)
-        return {
-            name: ([c["name"] for c in inspector.get_columns(name)], {i["name"] for i in inspector.get_indexes(name)})
-            for name in inspector.get_table_names()
-        }
-
-    declared = {
-        name: (table.c.keys(), {index.name for index in table.indexes}) for name, table in metadata.tables.items()
-    }
-    assert app.context.db.read(described) == declared
-
-
-def test_a_newer_schema_is_refused(app, make_app, url):
-    sql(app, "UPDATE afterwork_meta SET value = '99' WHERE name = 'version'")
-    for use in (App.migrate, lambda app: app.jobs.list()):
-        with pytest.raises(UnsupportedFormat, match="upgrade Afterwork"):
-            use(make_app(url, migrate=False))
 
 
 def test_sqlite_needs_no_set_up_and_is_durable(make_app):

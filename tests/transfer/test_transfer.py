@@ -170,6 +170,6 @@ def test_a_newer_export_is_refused(sqlite_app):
     with pytest.raises(UnsupportedFormat, match="upgrade Afterwork"):
         imported(
             sqlite_app,
-            Path("out.jsonl").read_text().replace('"afterwork_format":1', '"afterwork_format":2'),
+            Path("out.jsonl").read_text().replace('"afterwork_format":2', '"afterwork_format":3'),
             "in.jsonl",
         )

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from afterwork.api.jobs import JobId, Jobs
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import floors
 from afterwork.archive.deletion.purge import Purge
 from afterwork.archive.integrity.reconcile import Reconciliation
@@ -16,9 +17,8 @@ from afterwork.archive.retention.archive import Archiver
 from afterwork.archive.retention.explain import explain
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.scheduled_pass import run_pass
-from afterwork.archive.tiers import Tiers
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
-from afterwork.context import Context, actor, optional_reason
+from afterwork.context import actor
 from afterwork.model import results
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.durations import Duration, parse_duration
@@ -28,19 +28,15 @@ from afterwork.model.ids import parse_id
 from afterwork.model.instants import Instant, span, to_datetime, to_micros
 from afterwork.model.job import Job, Reason, Status
 from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
-from afterwork.model.text import check_choice, check_int, check_name
-from afterwork.queue.retry import Rerun
+from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_name
+from afterwork.queue.retry import retry_one
 from afterwork.store import catalog, guards, journal
 from afterwork.store.catalog import Totals
-from afterwork.store.journal import Operation
-
-_MOST = (1 << 62) - 1
 
 
 class Archive:
-    def __init__(self, context: Context, tiers: Tiers, jobs: Jobs) -> None:
+    def __init__(self, context: ArchiveContext, jobs: Jobs) -> None:
         self._context = context
-        self._tiers = tiers
         self._jobs = jobs
 
     def set_policy(self, policy: ArchivalPolicy, queue: str | None = None) -> None:
@@ -81,12 +77,12 @@ class Archive:
     ) -> ArchiveResult:
         """Archives every eligible job. If one queue fails, the others are done before its error is raised."""
         if max_batches is not None:
-            check_int(max_batches, "max_batches", 1, _MOST)
+            check_int(max_batches, "max_batches", 1, MAX_COUNT)
         why, queue = check_choice(reason, "reason", Reason).value, parse_filter(queue=queue).queue
         archiver = Archiver(self._context, reason=why, by=actor(by), queue=queue, policy=policy, config=config)
         if dry_run:
             return archiver.dry_run(max_batches)
-        floors.store_configured_guards(self._context)
+        floors.store_configured_guards(self._context, by)
         result = archiver.result
         total = archiver.total(max_batches) if on_progress or on_event else 0
         reported = (0, total)
@@ -111,9 +107,9 @@ class Archive:
         announce("completed", result=result)
         return result
 
-    def run_scheduled_pass(self) -> results.PassResult:
+    def run_scheduled_pass(self, *, by: str | None = None) -> results.PassResult:
         """Archives, moves between tiers, then deletes as configured. Check `ok` on the result."""
-        return run_pass(self._context, self._tiers)
+        return run_pass(self._context, actor(by))
 
     def list(self, **options: Any) -> builtins.list[Job]:
         """Archived jobs in the order of their ids. It takes what `jobs.find` takes."""
@@ -121,10 +117,7 @@ class Archive:
 
     def restore(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes an archived job pending again, with its attempts so far and a fresh budget of them."""
-        checked = parse_id(job_id)
-        operation = Operation("restore", actor(by), self._context.db.now(), details={"job_id": checked})
-        record = Rerun(self._context, self._tiers, operation).one(checked, archived_only=True)
-        return self._context.keyring.to_job(record)
+        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by))
 
     def purge(
         self,
@@ -143,20 +136,17 @@ class Archive:
         context, wanted = self._context, parse_filter(queue=queue, status=status)
         if not all(Status(one).is_final for one in wanted.status):
             raise InvalidInput("The archive holds only finished jobs, so a purge takes only final statuses.")
-        now = context.db.now()
-        cutoff = (
-            to_micros(before, "before") if older_than is None else now - span(parse_duration(older_than, "older_than"))
-        )
-        details = {"before": to_datetime(cutoff)} | wanted.outline()
-        purge = Purge(
-            context, self._tiers, Operation("purge", actor(by), now, wanted.queue, "manual", details), dry_run=dry_run
-        )
+        operation = context.operation("purge", by, wanted.queue, "manual", **{"before": None} | wanted.outline())
+        age = None if older_than is None else span(parse_duration(older_than, "older_than"))
+        cutoff = to_micros(before, "before") if age is None else operation.at - age
+        operation.details["before"] = to_datetime(cutoff)
+        purge = Purge(context, operation, dry_run=dry_run)
         selection: dict[str, Any] = {"queue": wanted.queue, "statuses": wanted.status, "archived_until": cutoff - 1}
         if not dry_run:
-            floors.store_configured_guards(context)
+            floors.store_configured_guards(context, by)
         result = purge.run(lambda _: cutoff - 1, on_progress=on_progress, **selection)
         if not dry_run:
-            result.errors += collect_garbage(context, self._tiers).errors
+            result.errors += collect_garbage(context).errors
         return result
 
     def stats(self, queue: str | None = None) -> ArchiveStats:
@@ -185,7 +175,10 @@ class Archive:
         self, *, limit: int | None = None, offset: int = 0, action: str | None = None
     ) -> builtins.list[results.JournalEntry]:
         """The journal, newest first."""
-        window = None if limit is None else check_int(limit, "limit", 0, _MOST), check_int(offset, "offset", 0, _MOST)
+        window = (
+            None if limit is None else check_int(limit, "limit", 0, MAX_COUNT),
+            check_int(offset, "offset", 0, MAX_COUNT),
+        )
         kind = None if action is None else check_choice(action, "action", journal.ACTIONS)
         return self._context.db.read(lambda tx: journal.latest(tx, *window, kind))
 
@@ -193,14 +186,14 @@ class Archive:
         return explain(self._context, parse_filter(queue=queue).queue)
 
     def verify(self, on_progress: OnProgress | None = None) -> results.VerifyResult:
-        return verify(self._context, self._tiers, on_progress)
+        return verify(self._context, on_progress)
 
     def reconcile(
         self, *, source: str | None = None, forget_missing: bool = False, by: str | None = None
     ) -> results.ReconcileResult:
         """Rebuilds the catalog from the tiers. `source` names the lost database that this one replaces."""
-        result = Reconciliation(self._context, self._tiers, actor(by)).run(source, forget_missing)
-        result.problems += collect_garbage(self._context, self._tiers).errors
+        result = Reconciliation(self._context, actor(by)).run(source, forget_missing)
+        result.problems += collect_garbage(self._context).errors
         return result
 
     def floors(self) -> dict[str, timedelta]:
@@ -216,12 +209,12 @@ class Archive:
         name = parse_filter(queue=queue).queue or guards.ALL_QUEUES
         if floors.with_configured(context, {}).get(name, 0) > span(floor):
             raise InvalidInput("The configuration would raise that floor again; lower its keep_at_least first.")
-        context.db.require_queue("keep floors")
-        floors.set_floor(context, name, floor, actor(by), optional_reason(reason))
+        operation = context.operation("floor", by, name, reason)
+        context.db.write(lambda tx: floors.set_floor(tx, operation, span(floor)))
 
     def rekey(self, *, by: str | None = None) -> int:
         """Encrypts every stored job that has an older key with the current one."""
-        return rekey(self._context, self._tiers, actor(by))
+        return rekey(self._context, actor(by))
 
     alist = to_async(list)
     astats = to_async(stats)

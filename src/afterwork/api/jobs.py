@@ -2,40 +2,45 @@
 
 import asyncio
 import builtins
+import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Unpack
+from typing import Any
 from uuid import UUID
 
 from msgspec.structs import replace
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.erase import Erasure
 from afterwork.archive.query.aggregate import count, group
 from afterwork.archive.query.get import get_job
 from afterwork.archive.query.search import Search, in_batches
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context, actor, optional_reason
+from afterwork.context import actor
 from afterwork.model.async_wrappers import iterate_on_a_thread, to_async
 from afterwork.model.durations import Duration, parse_duration, parse_rate
-from afterwork.model.errors import Conflict, InvalidInput, JobFailed
-from afterwork.model.filter import Filter, FilterKeys, parse_filter
+from afterwork.model.errors import ConfigError, Conflict, InvalidInput, JobFailed, unknown_name
+from afterwork.model.filter import Filter, parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import DateOrder
 from afterwork.model.job import Job, Status
 from afterwork.model.keyring import Keyring
+from afterwork.model.record import Record
 from afterwork.model.results import CancelResult, EraseResult, Group, ImportResult, OnProgress, RetryResult
-from afterwork.model.text import check_int
+from afterwork.model.text import MAX_COUNT, check_int
 from afterwork.queue import lifecycle
-from afterwork.queue.retry import Rerun
+from afterwork.queue.enqueue import Enqueuer
+from afterwork.queue.retry import Rerun, retry_one
+from afterwork.queue.task import Task
+from afterwork.store import journal
 from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
 
 JobId = UUID | str
 
 _NO_KEYS = Keyring()
-_MOST = (1 << 62) - 1
 
 
 @dataclass
@@ -46,12 +51,35 @@ class JobPage:
 
 
 class Jobs:
-    def __init__(self, context: Context, tiers: Tiers) -> None:
+    def __init__(self, context: ArchiveContext, tasks: Mapping[str, Task[..., Any]], enqueuer: Enqueuer) -> None:
         self._context = context
-        self._tiers = tiers
+        self._tasks = tasks
+        self._enqueuer = enqueuer
+
+    def require_tasks(self) -> None:
+        if not self._tasks:
+            raise ConfigError(
+                'No tasks are known; give --app module:app, or write app = "module:app" in afterwork.toml.'
+            )
+
+    def enqueue(self, task: str, payload: Mapping[str, Any], *, by: str | None = None, **options: Any) -> Job:
+        """Enqueues on a person's behalf, so the journal records it. `options` are those of `using`."""
+        self.require_tasks()
+        if task not in self._tasks:
+            raise InvalidInput(unknown_name("task", task, self._tasks))
+        record = self._tasks[task].using(**options).new_record(payload)
+        operation = self._context.operation("enqueue", by, record.queue, job_id=record.id)
+
+        def work(tx: Tx) -> Record:
+            [stored] = self._enqueuer.add_in(tx, [record])
+            if stored is record:
+                journal.record(tx, operation, 1)
+            return stored
+
+        return self._context.keyring.to_job(self._context.db.write(work))
 
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
-        hit = get_job(self._context, self._tiers, parse_id(job_id))
+        hit = get_job(self._context, parse_id(job_id))
         return self._keys(decrypt).to_job(hit.record, hit.archived)
 
     def find(
@@ -61,7 +89,7 @@ class Jobs:
         offset: int = 0,
         after: JobId | None = None,
         newest_first: bool = False,
-        **filter: Unpack[FilterKeys],
+        **filter: Any,
     ) -> Iterator[Job]:
         """Matching jobs in the order of their ids, read as they are needed.
 
@@ -93,19 +121,19 @@ class Jobs:
         after: JobId | None = None,
         newest_first: bool = False,
         decrypt: bool = True,
-        **filter: Unpack[FilterKeys],
+        **filter: Any,
     ) -> JobPage:
         search = self._search(parse_filter(**filter), after, newest_first, decrypt)
-        hits = [*islice(search, *_window(check_int(limit, "limit", 1, _MOST) + 1, offset))]
+        hits = [*islice(search, *_window(check_int(limit, "limit", 1, MAX_COUNT) + 1, offset))]
         jobs = [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits[:limit]]
         return JobPage(jobs, jobs[-1].id if len(hits) > limit else None, search.unreadable)
 
-    def count(self, *, decrypt: bool = True, **filter: Unpack[FilterKeys]) -> int:
-        return count(self._context, self._tiers, parse_filter(**filter), self._keys(decrypt))
+    def count(self, *, decrypt: bool = True, **filter: Any) -> int:
+        return count(self._context, parse_filter(**filter), self._keys(decrypt))
 
-    def group(self, by: str, *, decrypt: bool = True, **filter: Unpack[FilterKeys]) -> builtins.list[Group]:
+    def group(self, by: str, *, decrypt: bool = True, **filter: Any) -> builtins.list[Group]:
         """Counts by "error", "task", "queue" or "status", the largest group first."""
-        return group(self._context, self._tiers, parse_filter(**filter), self._keys(decrypt), by)
+        return group(self._context, parse_filter(**filter), self._keys(decrypt), by)
 
     def wait(self, job_id: JobId, timeout: Duration | None = None) -> Job:
         """The job, once it has finished. Raises TimeoutError if that takes longer."""
@@ -127,24 +155,26 @@ class Jobs:
     async def aresult(self, job_id: JobId, timeout: Duration | None = None) -> Any:
         return self._result_of(await self.await_job(job_id, timeout))
 
-    def cancel(self, job_id: JobId) -> Job:
+    def cancel(self, job_id: JobId, *, by: str | None = None) -> Job:
         """A waiting job is cancelled at once; a running one as soon as its worker has stopped it."""
         checked = parse_id(job_id)
-        changed = any(self._cancel([checked]))
+        changed = any(self._cancel([checked], self._context.operation("cancel", by, job_id=checked)))
         job = self.get(checked)
         if not changed and job.status != Status.CANCELLED:
             raise Conflict(f"Job {checked} cannot be cancelled, because it is already {job.status}.")
         return job
 
-    def cancel_matching(self, *, dry_run: bool = False, **filter: Unpack[FilterKeys]) -> CancelResult:
+    def cancel_matching(self, *, dry_run: bool = False, by: str | None = None, **filter: Any) -> CancelResult:
         wanted, result = _required(parse_filter(**filter), "cancel"), CancelResult(dry_run)
         unfinished = tuple(status for status in wanted.status or ("pending", "running") if not Status(status).is_final)
         if not unfinished or wanted.archived:
             raise InvalidInput("Only unfinished jobs can be cancelled, and this filter matches none.")
-        search = Search(self._context, self._tiers, replace(wanted, status=unfinished, archived=False))
+        operation = self._context.operation("cancel", by, wanted.queue, filter=wanted.outline())
+        search = Search(self._context, replace(wanted, status=unfinished, archived=False))
         for hits in in_batches(search):
             running = sum(hit.record.status == Status.RUNNING for hit in hits)
-            counts = (len(hits) - running, running) if dry_run else self._cancel([hit.record.id for hit in hits])
+            ids = [hit.record.id for hit in hits]
+            counts = (len(hits) - running, running) if dry_run else self._cancel(ids, operation)
             result.cancelled += counts[0]
             result.stopping += counts[1]
         search.require_all_read()
@@ -152,10 +182,7 @@ class Jobs:
 
     def retry(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a finished job pending again, whether it is archived or not."""
-        checked = parse_id(job_id)
-        operation = Operation("retry", actor(by), self._context.db.now(), details={"job_id": checked})
-        record = Rerun(self._context, self._tiers, operation).one(checked, archived_only=False)
-        return self._context.keyring.to_job(record)
+        return self._context.keyring.to_job(retry_one(self._context, "retry", parse_id(job_id), by))
 
     def retry_matching(
         self,
@@ -164,13 +191,13 @@ class Jobs:
         dry_run: bool = False,
         by: str | None = None,
         on_progress: OnProgress | None = None,
-        **filter: Unpack[FilterKeys],
+        **filter: Any,
     ) -> RetryResult:
         """Completed jobs run again only when the filter names that status."""
         wanted = _required(parse_filter(**filter), "retry")
         details = {"filter": wanted.outline()} | ({"rate": rate} if rate else {})
-        operation = Operation("retry", actor(by), self._context.db.now(), wanted.queue, None, details)
-        rerun = Rerun(self._context, self._tiers, operation, interval=parse_rate(rate).interval if rate else 0)
+        operation = self._context.operation("retry", by, wanted.queue, None, **details)
+        rerun = Rerun(self._context, operation, interval=parse_rate(rate).interval if rate else 0)
         return rerun.matching(wanted, dry_run=dry_run, on_progress=on_progress)
 
     def erase(
@@ -181,20 +208,30 @@ class Jobs:
         by: str | None = None,
         reason: str | None = None,
         on_progress: OnProgress | None = None,
-        **filter: Unpack[FilterKeys],
+        **filter: Any,
     ) -> EraseResult:
         """Removes matching jobs from every tier, or blanks their contents. Check `complete` on the result."""
         wanted = _required(parse_filter(**filter), "erase")
-        options: dict[str, Any] = {"by": actor(by), "reason": optional_reason(reason), "dry_run": dry_run}
-        return Erasure(self._context, self._tiers, wanted, redacting=redact, **options).run(on_progress)
+        operation = self._context.operation(
+            "redact" if redact else "erase", by, wanted.queue, reason, filter=wanted.outline()
+        )
+        return Erasure(self._context, wanted, operation, dry_run).run(on_progress)
 
     def export(
-        self, path: str | os.PathLike[str], *, on_progress: OnProgress | None = None, **filter: Unpack[FilterKeys]
+        self,
+        path: str | os.PathLike[str],
+        *,
+        by: str | None = None,
+        on_progress: OnProgress | None = None,
+        **filter: Any,
     ) -> int:
         """Writes matching jobs to a .jsonl, .csv or .parquet file, and returns how many."""
         from afterwork.transfer.export import export
 
-        return export(Search(self._context, self._tiers, parse_filter(**filter)), path, on_progress)
+        who, written = actor(by), export(Search(self._context, parse_filter(**filter)), path, on_progress)
+        # Not in the journal, because an export changes nothing, and must work on a read-only database.
+        self._context.log.write(logging.INFO, "api", f"{who} exported {written:,} job(s).")
+        return written
 
     def import_file(
         self,
@@ -212,7 +249,7 @@ class Jobs:
         from afterwork.transfer.parsing import ImportOptions
 
         options = ImportOptions(queue, columns or {}, date_order)
-        return Import(self._context, self._tiers, path, options, actor(by)).run(dry_run, on_progress)
+        return Import(self._context, path, options, actor(by)).run(dry_run, on_progress)
 
     aget = to_async(get)
     alist = to_async(list)
@@ -227,22 +264,28 @@ class Jobs:
 
     def _search(self, wanted: Filter, after: JobId | None, newest_first: bool, decrypt: bool) -> Search:
         start, keyring = None if after is None else parse_id(after), self._keys(decrypt)
-        return Search(self._context, self._tiers, wanted, newest_first=newest_first, after=start, keyring=keyring)
+        return Search(self._context, wanted, newest_first=newest_first, after=start, keyring=keyring)
 
-    def _cancel(self, ids: builtins.list[str]) -> tuple[int, int]:
-        return self._context.db.write(lambda tx: lifecycle.cancel(tx, ids, self._context.clock.micros()))
+    def _cancel(self, ids: builtins.list[str], operation: Operation) -> tuple[int, int]:
+        def work(tx: Tx) -> tuple[int, int]:
+            counts = lifecycle.cancel(tx, ids, self._context.clock.micros())
+            if any(counts):
+                journal.record(tx, operation, sum(counts))
+            return counts
+
+        return self._context.db.write(work)
 
     def _result_of(self, job: Job) -> Any:
         if job.status != Status.COMPLETED:
             raise JobFailed(f"Job {job.id} ended as {job.status}" + (f": {job.error}" if job.error else "."))
         if job.locked:
-            self._context.keyring.decrypt(get_job(self._context, self._tiers, str(job.id)).record)
+            self._context.keyring.decrypt(get_job(self._context, str(job.id)).record)
         return job.result
 
 
 def _window(limit: int | None, offset: int) -> tuple[int, int | None]:
-    start = check_int(offset, "offset", 0, _MOST)
-    return start, None if limit is None else start + check_int(limit, "limit", 0, _MOST)
+    start = check_int(offset, "offset", 0, MAX_COUNT)
+    return start, None if limit is None else start + check_int(limit, "limit", 0, MAX_COUNT)
 
 
 def _required(wanted: Filter, verb: str) -> Filter:

@@ -5,6 +5,7 @@ from uuid import UUID
 
 from afterwork.api.queues import Queues
 from afterwork.archive.retention import lag
+from afterwork.archive.retention.scheduled_pass import last_pass
 from afterwork.context import Context
 from afterwork.context.oplog import LEVELS, SOURCES, Source
 from afterwork.model.async_wrappers import to_async
@@ -27,13 +28,13 @@ class Monitor:
     def status(self, max_lag: Duration = "6h") -> SystemStatus:
         """Unhealthy when retention is behind by more than `max_lag`, or its last pass failed."""
         context, allowed = self._context, parse_duration(max_lag, "max_lag").total_seconds()
-        alive, last_pass, oldest = context.db.read(
+        alive, last, oldest = context.db.read(
             lambda tx: (workers.alive(tx), last_pass(tx), tx.dialect.oldest_transaction(tx))
         )
         queues = Queues(context).list()
         lags = lag.measure_lag(context) if context.db.identity.role == "queue" else []
         problems = [_describe(one) for one in lags if one.seconds > allowed]
-        problems += [f"The last pass failed. {error}" for error in (last_pass.errors if last_pass else ())]
+        problems += [f"The last pass failed. {error}" for error in (last.errors if last else ())]
         warnings = [
             f"Queue {queue.name} has no worker, and its jobs have waited for {roughly(queue.oldest_wait_seconds)}."
             for queue in queues
@@ -46,7 +47,7 @@ class Monitor:
                 f"Database session {oldest[0]} has had a transaction open for {roughly(oldest[1])}, "
                 "which keeps dead rows from being removed."
             )
-        return SystemStatus(not problems, problems, warnings, queues, alive, lags, last_pass)
+        return SystemStatus(not problems, problems, warnings, queues, alive, lags, last)
 
     def logs(
         self,

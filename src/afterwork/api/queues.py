@@ -3,15 +3,15 @@
 import builtins
 from typing import Any
 
-from afterwork.config.settings import MAX_QUEUE_CONCURRENCY
+from afterwork.config.sections import QueueLimits
 from afterwork.context import Context
 from afterwork.model.async_wrappers import to_async
-from afterwork.model.durations import parse_rate
 from afterwork.model.instants import SECOND
 from afterwork.model.results import QueueInfo
-from afterwork.model.text import check_int, check_queue
-from afterwork.store import jobs, queues
+from afterwork.model.text import check_queue
+from afterwork.store import jobs, journal, queues
 from afterwork.store.tables import State
+from afterwork.store.transaction import Tx
 
 
 class Queues:
@@ -36,20 +36,27 @@ class Queues:
 
     alist = to_async(list)
 
-    def pause(self, queue: str) -> None:
+    def get(self, queue: str) -> QueueInfo:
+        return next((info for info in self.list() if info.name == queue), QueueInfo(check_queue(queue)))
+
+    def pause(self, queue: str, *, by: str | None = None) -> None:
         """Workers claim no more of its jobs. Those already claimed still run."""
-        self._put(queue, paused=1)
+        self._put("pause", queue, by, paused=1)
 
-    def resume(self, queue: str) -> None:
-        self._put(queue, paused=0)
+    def resume(self, queue: str, *, by: str | None = None) -> None:
+        self._put("resume", queue, by, paused=0)
 
-    def limit(self, queue: str, *, concurrency: int | None = None, rate: str | None = None) -> None:
-        """Sets both limits; None lifts one."""
-        if concurrency is not None:
-            check_int(concurrency, "concurrency", 1, MAX_QUEUE_CONCURRENCY)
-        self._put(queue, concurrency=concurrency, rate=None if rate is None else parse_rate(rate).text)
+    def limit(self, queue: str, *, by: str | None = None, **limits: Any) -> None:
+        """Sets both `concurrency` and `rate`; None lifts one."""
+        checked = QueueLimits(**limits)
+        self._put("limit", queue, by, concurrency=checked.concurrency, rate=checked.rate)
 
-    def _put(self, queue: str, **values: Any) -> None:
+    def _put(self, action: str, queue: str, by: str | None, **values: Any) -> None:
         name = check_queue(queue)
-        self._context.db.require_queue("control queues")
-        self._context.db.write(lambda tx: queues.put(tx, name, values))
+        operation = self._context.operation(action, by, name, **(values if action == "limit" else {}))
+
+        def work(tx: Tx) -> None:
+            queues.put(tx, name, values)
+            journal.record(tx, operation)
+
+        self._context.db.write(work)

@@ -6,30 +6,26 @@ from itertools import islice
 from typing import Any
 from uuid import UUID
 
-import msgspec
-
-from afterwork.archive.query.search import Search
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
+from afterwork.archive.context import ArchiveContext
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.errors import Conflict, InvalidInput, NotFound
-from afterwork.model.filter import Filter
 from afterwork.model.instants import Instant, to_datetime, to_micros
-from afterwork.model.job import SCHEDULES_QUEUE, Archived
+from afterwork.model.job import Archived
 from afterwork.model.keyring import Keyring
 from afterwork.model.record import Record
 from afterwork.model.schedule import Definition, Schedule
 from afterwork.model.text import check_choice
+from afterwork.queue.options import ScheduleOptions
 from afterwork.queue.task import Task
+from afterwork.schedules import terminated
 from afterwork.schedules.scheduler import Scheduler, define, schedule_tag
 from afterwork.store import schedules
 from afterwork.store.schedules import Row
 
 
 class Schedules:
-    def __init__(self, context: Context, tiers: Tiers, scheduler: Scheduler) -> None:
+    def __init__(self, context: ArchiveContext, scheduler: Scheduler) -> None:
         self._context = context
-        self._tiers = tiers
         self._scheduler = scheduler
 
     def create(
@@ -39,19 +35,22 @@ class Schedules:
         *,
         name: str | None = None,
         payload: Mapping[str, Any] | None = None,
-        timezone: str = "UTC",
         ends_at: Instant | None = None,
-        overlap: str = "allow",
+        by: str | None = None,
+        **when: Any,
     ) -> Schedule:
         """Creating the same schedule again changes nothing; another one under its name replaces it."""
-        definition = define(task, cron, timezone, overlap, name=name, payload=payload or {})
+        definition = define(task, ScheduleOptions(cron=cron, **when), name, payload or {})
         if definition.name in self._scheduler.declared:
             raise Conflict(f"Schedule {definition.name} is declared in code; give this one another name.")
         if ends_at is not None:
             definition.ends_at = to_micros(ends_at, "ends_at")
             if definition.ends_at <= self._context.clock.micros():
                 raise InvalidInput("ends_at is in the past, so the schedule would never fire.")
-        return self._active(self._scheduler.put(definition), self._context.keyring)
+        operation = self._context.operation(
+            "schedule", by, definition.template.queue, schedule_id=definition.template.id
+        )
+        return self._active(self._scheduler.put(definition, operation), self._context.keyring)
 
     def list(
         self, status: str | None = None, *, limit: int | None = None, decrypt: bool = True
@@ -62,7 +61,7 @@ class Schedules:
         rows = self._context.db.read(schedules.active) if wanted != "terminated" else []
         found = [self._active(row, keyring) for row in rows][:limit]
         if wanted != "active":
-            ended = islice(self._search(), None if limit is None else limit - len(found))
+            ended = islice(terminated.newest_first(self._context), None if limit is None else limit - len(found))
             found += [self._terminated(hit.record, hit.archived, keyring) for hit in ended]
         return found
 
@@ -72,15 +71,16 @@ class Schedules:
         for schedule in self.list("active", decrypt=decrypt):
             if key in (schedule.name, str(schedule.id)):
                 return schedule
-        for hit in self._search():
+        for hit in terminated.newest_first(self._context):
             if key == hit.record.id or schedule_tag(key) in hit.record.tags:
                 return self._terminated(hit.record, hit.archived, self._context.keyring if decrypt else Keyring())
         raise NotFound(f"There is no schedule {key!r:.80}.")
 
-    def cancel(self, name_or_id: str | UUID) -> Schedule:
+    def cancel(self, name_or_id: str | UUID, *, by: str | None = None) -> Schedule:
         """Ends a schedule. One that is declared in code stays cancelled until its declaration changes."""
         schedule = self.get(name_or_id)
-        record = self._scheduler.end(schedule.name, "cancelled") if schedule.status == "active" else None
+        operation = self._context.operation("unschedule", by, schedule.queue, schedule_id=schedule.id)
+        record = self._scheduler.end(schedule.name, "cancelled", operation) if schedule.status == "active" else None
         if record is None:
             raise Conflict(f"Schedule {schedule.name} is already terminated.")
         return self._terminated(record, None, self._context.keyring)
@@ -88,16 +88,13 @@ class Schedules:
     alist = to_async(list)
     aget = to_async(get)
 
-    def _search(self) -> Search:
-        return Search(self._context, self._tiers, Filter(queue=SCHEDULES_QUEUE), newest_first=True)
-
     def _active(self, row: Row, keyring: Keyring) -> Schedule:
         schedule, ends_at = _describe(row.definition, row.definition.template, keyring), row.definition.ends_at
         schedule.next_at = to_datetime(row.next_at) if ends_at is None or row.next_at <= ends_at else None
         return schedule
 
     def _terminated(self, record: Record, archived: Archived | None, keyring: Keyring) -> Schedule:
-        definition = msgspec.json.decode(record.schedule, type=Definition)
+        definition = Definition.decode(record.schedule)
         schedule = _describe(definition, record, keyring)
         schedule.status, schedule.terminated_at = "terminated", to_datetime(record.finished_at)
         schedule.termination, schedule.archived = definition.template.status, archived  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """`afterwork archive run|list|stats|restore|purge|history`"""
 
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -14,56 +14,45 @@ from afterwork.cli.options import (
     Confirm,
     DryRun,
     Format,
+    Given,
     Limit,
     Offset,
     Queue,
     RowsFormat,
+    Wanted,
     command,
     group,
+    options_of,
     require_choice,
 )
-from afterwork.cli.output import (
-    TABLE_LIMIT,
-    fail,
-    jobs_text,
-    listing,
-    progress,
-    reasons_text,
-    report,
-    say,
-    table,
-    text_of,
-)
+from afterwork.cli.output import TABLE_LIMIT, fail, listing, progress, reasons_text, report, say, table, text_of
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model.errors import AfterworkError, InvalidInput
-from afterwork.model.filter import FilterKeys
 from afterwork.model.ids import parse_id
 from afterwork.model.job import FINAL_STATUSES
+from afterwork.model.keys import keys_of
 from afterwork.model.results import ArchiveResult
-from afterwork.model.text import size_text
+from afterwork.model.text import counted, size_text
 
 commands = group()
 
 Days = Annotated[int | None, Option(min=0, max=365_000, help="Archive such jobs this many days after they finished.")]
 
-KEPT = {"hold": "under a hold", "floor": "under keep_at_least", "never": 'in queues with delete_after = "never"'}
 _UNCONFIGURED = ArchivalPolicy(archive_after="30d", completed_after="7d")
 
 
 @command(commands)
 def run(
     app: App,
+    *,
     queue: Queue = None,
     completed_after_days: Days = None,
     failed_after_days: Days = None,
     dead_after_days: Days = None,
     timed_out_after_days: Days = None,
     cancelled_after_days: Days = None,
-    after: Annotated[str | None, Option(help="One age for every status, such as 12h or 0s.")] = None,
-    batch_size: Annotated[int | None, Option(help="Jobs in one transaction.")] = None,
-    compression: Annotated[str | None, Option(help="zstd, gzip or none.")] = None,
-    compression_level: Annotated[int | None, Option(help="0 to 9; 0 stores plain.")] = None,
-    no_compress: Annotated[bool, Option("--no-compress", help="Store plain.")] = False,
+    rules: Annotated[Given, options_of(ArchivalPolicy, *keys_of(ArchivalPolicy).keys() - {"delete_after", "enabled"})],
+    config: Annotated[Given, options_of(ArchivalConfig)],
     reason: Annotated[str, Option(help="manual, compliance, maintenance or automatic.")] = "manual",
     archived_by: Annotated[str | None, Option("--archived-by", "--by", help="By default, your login name.")] = None,
     dry_run: DryRun = False,
@@ -74,16 +63,14 @@ def run(
     ages = {
         f"{status}_after": timedelta(days=n) for status, n in zip(FINAL_STATUSES, days, strict=True) if n is not None
     }
-    rules: dict[str, Any] = (
-        _given(archive_after=after, batch_size=batch_size, compress=False if no_compress else None) | ages
-    )
+    rules |= ages
     default = app.archive.get_policy()
     if not app.context.policies.queues and not any(f"{status}_after" in default.given for status in FINAL_STATUSES):
         app.archive.set_policy(default.over(_UNCONFIGURED))
     with progress("Archiving") as on_progress:
         result = app.archive.run(
             policy=ArchivalPolicy(**rules) if rules else None,
-            config=ArchivalConfig(**_given(compression=compression, compression_level=compression_level)),
+            config=ArchivalConfig(**config),
             queue=queue,
             reason=reason,
             by=archived_by,
@@ -98,7 +85,7 @@ def run(
 
 
 def archived_text(result: ArchiveResult) -> str:
-    jobs = jobs_text(result.jobs_archived)
+    jobs = counted(result.jobs_archived)
     if result.dry_run:
         return f"Would archive {jobs} ({size_text(result.original_bytes)} before compression)."
     sizes = f"{size_text(result.original_bytes)} stored as {size_text(result.bytes_archived)}"
@@ -107,7 +94,7 @@ def archived_text(result: ArchiveResult) -> str:
 
 
 @command(commands, "list")
-def list_(app: App, wanted: FilterKeys, limit: Limit = None, offset: Offset = 0, format: RowsFormat = TABLE) -> None:
+def list_(app: App, wanted: Wanted, limit: Limit = None, offset: Offset = 0, format: RowsFormat = TABLE) -> None:
     """List archived jobs, oldest first."""
     wanted["archived"] = True
     list_jobs(format, app.jobs.find(limit=limit, offset=offset, **wanted), limit, archive_view=True)
@@ -122,7 +109,7 @@ def stats(app: App, queue: Queue = None, format: Format = TABLE) -> None:
     report(
         format,
         found,
-        f"{jobs_text(found.jobs_archived)} archived: {sizes} ({found.compression_ratio:.1f}x); {last_run}.",
+        f"{counted(found.jobs_archived)} archived: {sizes} ({found.compression_ratio:.1f}x); {last_run}.",
     )
     for kind, usages in (
         (("queue", found.by_queue), ("tier", found.by_tier)) if format == "table" and found.segments else ()
@@ -174,9 +161,9 @@ def purge(
             older_than=age, queue=queue, status=status, dry_run=dry_run, by=by, on_progress=on_progress
         )
     lines = [
-        f"{'Would purge' if dry_run else 'Purged'} {jobs_text(result.jobs_purged)} ({size_text(result.bytes_freed)})."
+        f"{'Would purge' if dry_run else 'Purged'} {counted(result.jobs_purged)} ({size_text(result.bytes_freed)})."
     ]
-    lines += [f"Kept {reasons_text(result.kept_because, KEPT)}."] if result.jobs_kept else []
+    lines += [f"Kept {reasons_text(result.kept_because)}."] if result.jobs_kept else []
     report(format, result, *lines)
     if result.errors:
         fail(*result.errors)
@@ -195,7 +182,3 @@ def history(
     columns = ("at", "action", "jobs", "bytes", "queue", "by", "reason", "details")
     entries = app.archive.history(limit=limit, offset=offset, action=action)
     listing(format, entries, ("operation_id", *columns), in_table=columns, empty="The journal is empty.")
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}

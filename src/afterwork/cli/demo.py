@@ -14,11 +14,11 @@ from afterwork.cli.archive import archived_text
 from afterwork.cli.demo_data import BUSY_SHOP_CONFIG, BusyShop, Shop
 from afterwork.cli.job_view import show_job
 from afterwork.cli.options import command, group
-from afterwork.cli.output import jobs_text, say, table
+from afterwork.cli.output import say, table
 from afterwork.cli.web import LOOPBACK, Port, Server
 from afterwork.config.policy import ArchivalPolicy
 from afterwork.model.durations import roughly
-from afterwork.model.text import size_text
+from afterwork.model.text import counted, size_text
 
 commands = group()
 
@@ -64,7 +64,7 @@ def _tour(app: App, shop: Shop, jobs: int) -> None:
     shop.enqueue(jobs)
     enqueued = time.perf_counter()
     app.run_worker(drain=True)
-    say(f"Enqueued {jobs_text(jobs)} at {jobs / (enqueued - started):,.0f} jobs/s.")
+    say(f"Enqueued {counted(jobs)} at {jobs / (enqueued - started):,.0f} jobs/s.")
     say(f"Ran them at {jobs / (time.perf_counter() - enqueued):,.0f} jobs/s, with every commit synced to disk.")
     table(("status", "jobs"), [(group.key, group.count) for group in app.jobs.group("status")])
 
@@ -89,5 +89,5 @@ def _tour(app: App, shop: Shop, jobs: int) -> None:
     started = time.perf_counter()
     purged = app.archive.purge(older_than="0s", queue="emails", status="completed", by="demo")
     took = roughly(time.perf_counter() - started)
-    say(f"Purged {jobs_text(purged.jobs_purged)} ({size_text(purged.bytes_freed)}) in {took}.")
+    say(f"Purged {counted(purged.jobs_purged)} ({size_text(purged.bytes_freed)}) in {took}.")
     table(("action", "jobs", "by"), [(entry.action, entry.jobs, entry.by) for entry in reversed(app.archive.history())])

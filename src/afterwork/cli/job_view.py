@@ -7,12 +7,7 @@ from typing import Any
 
 from afterwork.cli.output import TABLE_LIMIT, complain, listing, say, text_of, to_json
 from afterwork.model.durations import roughly
-from afterwork.model.job import Attempt, Job
-
-_SUMMARY = (
-    *("id", "queue", "task", "status", "created_at", "finished_at", "archived_at", "archival_reason"),
-    *("archived_by", "tier", "original_payload_size", "payload_compressed"),
-)
+from afterwork.model.job import Attempt, Job, JobSummary
 
 
 def list_jobs(format: str, jobs: Iterator[Job], limit: int | None, *, archive_view: bool = False) -> None:
@@ -29,7 +24,7 @@ def list_jobs(format: str, jobs: Iterator[Job], limit: int | None, *, archive_vi
     listing(
         format,
         capped() if format == "table" and limit is None else jobs,
-        _SUMMARY,
+        list(JobSummary.__annotations__),
         row=Job.summary,
         in_table=("id", "queue", "task", "status", *times, "tier"),
         as_json=Job.summary if archive_view else in_full,

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 from typer import Argument, Option
 
 from afterwork.app import App
@@ -14,36 +13,33 @@ from afterwork.cli.options import (
     Confirm,
     DryRun,
     Format,
+    Given,
     Limit,
     Offset,
     RowsFormat,
+    Wanted,
     command,
     group,
+    options_of,
     require_choice,
 )
-from afterwork.cli.output import fail, jobs_text, listing, progress, reasons_text, report, text_of
-from afterwork.model.errors import InvalidInput, unknown_name
-from afterwork.model.filter import FilterKeys
+from afterwork.cli.output import fail, listing, progress, reasons_text, report, text_of
+from afterwork.model.errors import InvalidInput
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Job
+from afterwork.model.text import counted
+from afterwork.model.values import parse_payload
+from afterwork.queue.options import EnqueueOptions
 
 commands = group()
 
 Ids = Annotated[list[str] | None, Argument(metavar="JOB_ID", help="These jobs, instead of a filter.")]
 
-_SKIPPED = {
-    "redacted": "redacted",
-    "hold": "held by their status or finish",
-    "unique_key": "whose unique key is held",
-    "already_retried": "that this filter already ran again",
-    "unreadable": "encrypted with a key that is not set",
-}
-
 
 @command(commands, "list")
 def list_(
     app: App,
-    wanted: FilterKeys,
+    wanted: Wanted,
     group_by: Annotated[str | None, Option(help="Count by error, task, queue or status.")] = None,
     limit: Limit = None,
     offset: Offset = 0,
@@ -75,54 +71,41 @@ def enqueue(
     app: App,
     task: Annotated[str, Argument(help="The task's name.")],
     payload: Annotated[str, Argument(help="Its arguments by name, as a JSON object.")] = "{}",
-    queue: Annotated[str | None, Option("--queue", "--queue-name", "-q", help="Instead of the task's queue.")] = None,
-    priority: Annotated[int | None, Option(help="Higher runs first.")] = None,
-    delay: Annotated[str | None, Option(help="Wait this long, such as 5m.")] = None,
-    tag: Annotated[list[str] | None, Option(help="A tag to find it by. May be repeated.")] = None,
-    unique_key: Annotated[str | None, Option(help="Add nothing if an unfinished job has this key.")] = None,
+    *,
+    options: Annotated[Given, options_of(EnqueueOptions)],
+    by: By = None,
     format: Format = TABLE,
 ) -> None:
     """Enqueue one job. It needs your app, to check the arguments."""
-    app.require_tasks()
-    if task not in app.tasks:
-        raise InvalidInput(unknown_name("task", task, app.tasks))
-    try:
-        arguments = msgspec.json.decode(payload, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidInput(f'The payload must be a JSON object, such as \'{{"to": "ada"}}\': {error}.') from None
-    given: Any = {"queue": queue, "priority": priority, "delay": delay, "tags": tag, "unique_key": unique_key}
-    job = (
-        app.tasks[task]
-        .using(**{key: value for key, value in given.items() if value is not None})
-        .enqueue_payload(arguments)
-    )
+    job = app.jobs.enqueue(task, parse_payload(payload), by=by, **options)
     report(format, job, f"Enqueued {job.id} in queue {job.queue}.")
 
 
 @command(commands)
 def cancel(
     app: App,
-    wanted: FilterKeys,
+    wanted: Wanted,
     ids: Ids = None,
     dry_run: DryRun = False,
     confirm: Confirm = False,
+    by: By = None,
     format: Format = TABLE,
 ) -> None:
     """Cancel unfinished jobs, by id or by filter. A filter needs --dry-run or --confirm."""
     if ids:
-        jobs = [app.jobs.cancel(job_id) for job_id in _only_ids(ids, wanted, dry_run)]
+        jobs = [app.jobs.cancel(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run)]
         lines = [f"Cancelled {job.id}." if job.status == "cancelled" else f"Asked {job.id} to stop." for job in jobs]
         return report(format, one_or_all(jobs), *lines)
     require_choice(dry_run, confirm)
-    result = app.jobs.cancel_matching(dry_run=dry_run, **wanted)
+    result = app.jobs.cancel_matching(dry_run=dry_run, by=by, **wanted)
     running = f", and {'ask' if dry_run else 'asked'} {result.stopping:,} running to stop" if result.stopping else ""
-    report(format, result, f"{'Would cancel' if dry_run else 'Cancelled'} {jobs_text(result.cancelled)}{running}.")
+    report(format, result, f"{'Would cancel' if dry_run else 'Cancelled'} {counted(result.cancelled)}{running}.")
 
 
 @command(commands)
 def retry(
     app: App,
-    wanted: FilterKeys,
+    wanted: Wanted,
     ids: Ids = None,
     rate: Annotated[str | None, Option(help="Spread the jobs out, such as 5/s or 100/m.")] = None,
     dry_run: DryRun = False,
@@ -138,8 +121,8 @@ def retry(
     with progress("Retrying") as on_progress:
         result = app.jobs.retry_matching(rate=rate, dry_run=dry_run, by=by, on_progress=on_progress, **wanted)
     until = f", the last at {text_of(result.last_run_at)} UTC" if rate and result.retried else ""
-    lines = [f"{jobs_text(result.retried)} {'would' if dry_run else 'will'} run again{until}."]
-    lines += [f"Skipped {reasons_text(result.skipped_because, _SKIPPED)}."] if result.skipped else []
+    lines = [f"{counted(result.retried)} {'would' if dry_run else 'will'} run again{until}."]
+    lines += [f"Skipped {reasons_text(result.skipped_because)}."] if result.skipped else []
     report(format, result, *lines)
     if "unreadable" in result.skipped_because:
         fail("Some encrypted jobs could not be searched; set AFTERWORK_KEYS.")
@@ -148,7 +131,7 @@ def retry(
 @command(commands)
 def export(
     app: App,
-    wanted: FilterKeys,
+    wanted: Wanted,
     file: Annotated[Path, Argument(help="A .jsonl, .csv or .parquet file.")],
     format: Format = TABLE,
 ) -> None:
@@ -156,7 +139,7 @@ def export(
     replacing = ", replacing what it held" if file.exists() else ""
     with progress("Exporting") as on_progress:
         written = app.jobs.export(file, on_progress=on_progress, **wanted)
-    report(format, {"exported": written, "file": str(file)}, f"Exported {jobs_text(written)} to {file}{replacing}.")
+    report(format, {"exported": written, "file": str(file)}, f"Exported {counted(written)} to {file}{replacing}.")
 
 
 @command(commands, "import")
@@ -176,19 +159,23 @@ def import_(
     options: Any = {"columns": dict(pair.split("=", 1) for pair in column or ()), "date_order": date_order}
     with progress("Importing") as on_progress:
         result = app.jobs.import_file(file, queue=queue, dry_run=dry_run, by=by, on_progress=on_progress, **options)
-    words = {"already_present": "already here", "erased": "erased here before", "unfinished": "not finished"}
-    left_out = {why: getattr(result, why) for why in words if getattr(result, why)}
+    counts = {
+        "already_present": result.already_present,
+        "erased_before": result.erased,
+        "unfinished": result.unfinished,
+    }
+    left_out = {why: count for why, count in counts.items() if count}
     lines = [
-        f"{'Would import' if dry_run else 'Imported'} {jobs_text(result.imported)}; times with no zone are read as UTC."
+        f"{'Would import' if dry_run else 'Imported'} {counted(result.imported)}; times with no zone are read as UTC."
     ]
-    report(format, result, *lines, *([f"Left out {reasons_text(left_out, words)}."] if left_out else []))
+    report(format, result, *lines, *([f"Left out {reasons_text(left_out)}."] if left_out else []))
 
 
 def one_or_all(jobs: list[Job]) -> Job | list[Job]:
     return jobs[0] if len(jobs) == 1 else jobs
 
 
-def _only_ids(ids: list[str], wanted: FilterKeys, filter_options: bool) -> list[str]:
+def _only_ids(ids: list[str], wanted: Wanted, filter_options: bool) -> list[str]:
     if wanted or filter_options:
         raise InvalidInput("Give job ids or a filter, not both; --dry-run and --rate go with a filter.")
     return [parse_id(job_id) for job_id in ids]

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from afterwork.app import App
-from afterwork.cli.archive import KEPT
 from afterwork.cli.options import (
     TABLE,
     By,
@@ -15,15 +14,16 @@ from afterwork.cli.options import (
     DryRun,
     Format,
     RowsFormat,
+    Wanted,
     command,
     group,
     require_choice,
     require_database,
 )
-from afterwork.cli.output import complain, fail, jobs_text, listing, progress, reasons_text, report, say
+from afterwork.cli.output import complain, fail, listing, progress, reasons_text, report, say
 from afterwork.model.errors import AfterworkError
-from afterwork.model.filter import FilterKeys
 from afterwork.model.keyring import new_key
+from afterwork.model.text import counted
 
 commands, holds, keys = group(), group(), group()
 commands.add_typer(holds, name="holds", help="Keep matching jobs from being deleted or erased.")
@@ -33,7 +33,7 @@ commands.add_typer(keys, name="keys", help="Make and rotate encryption keys.")
 @command(holds)
 def add(
     app: App,
-    wanted: FilterKeys,
+    wanted: Wanted,
     reason: Annotated[str, Option(help="Why, for the journal.")],
     by: By = None,
     format: Format = TABLE,
@@ -62,7 +62,7 @@ def release(app: App, hold_id: str, by: By = None, format: Format = TABLE) -> No
 @command(commands)
 def erase(
     app: App,
-    wanted: FilterKeys,
+    wanted: Wanted,
     redact: Annotated[
         bool, Option("--redact", help="Blank the contents, and keep the record that the job ran.")
     ] = False,
@@ -81,8 +81,8 @@ def erase(
     report(
         format,
         result,
-        f"{verb} {jobs_text(result.erased)}.",
-        f"Kept: {reasons_text(result.kept_because, KEPT) or 0}",
+        f"{verb} {counted(result.erased)}.",
+        f"Kept: {reasons_text(result.kept_because) or 0}",
         f"Unfinished: {result.unfinished:,}" + (" (cancel them or let them finish)" if result.unfinished else ""),
         f"Unreachable: {result.unreachable:,}",
         f"Unreadable: {result.unreadable:,}" + (" (encrypted; set AFTERWORK_KEYS)" if result.unreadable else ""),
@@ -101,6 +101,4 @@ def new(key_id: Annotated[str | None, Argument(help="A short name. By default, t
 def rotate(app: App, by: By = None, format: Format = TABLE) -> None:
     """Encrypt all stored jobs again with the first key, so that the others can be retired."""
     changed = app.archive.rekey(by=by)
-    report(
-        format, {"jobs_rekeyed": changed}, f"Encrypted {jobs_text(changed)} again; no stored job needs an older key."
-    )
+    report(format, {"jobs_rekeyed": changed}, f"Encrypted {counted(changed)} again; no stored job needs an older key.")

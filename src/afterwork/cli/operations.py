@@ -7,13 +7,14 @@ from typing import Annotated
 from typer import Option
 
 from afterwork.app import App
-from afterwork.cli.options import TABLE, Format, Limit, RowsFormat, command, group
+from afterwork.cli.options import TABLE, By, Format, Given, Limit, RowsFormat, command, group, options_of
 from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, report, say, table, text_of
+from afterwork.config.sections import QueueLimits
 from afterwork.context.oplog import LEVELS
 from afterwork.model.durations import roughly
 from afterwork.model.results import QueueInfo
 from afterwork.model.text import check_choice, for_terminal
-from afterwork.worker.options import DEFAULT_CONCURRENCY
+from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import outside_encrypted_jobs
 
 commands, queues, schedules = group(), group(), group()
@@ -27,10 +28,11 @@ _QUEUE_COLUMNS = [field.name for field in fields(QueueInfo)]
 def migrate(
     app: App,
     check: Annotated[bool, Option("--check", help="Change nothing; exit with 1 if a migration is needed.")] = False,
+    by: By = None,
     format: Format = TABLE,
 ) -> None:
     """Create or upgrade the tables of the queue's database and of every configured tier."""
-    steps = app.migrate(check=check)
+    steps = app.migrate(check=check, by=by)
     lines = [
         f"{name}: {('needs migrating' if check else 'migrated') if count else 'up to date'}"
         for name, count in steps.items()
@@ -48,33 +50,20 @@ class _PlainText(logging.Formatter):
 @command(commands)
 def worker(
     app: App,
-    queue: Annotated[list[str] | None, Option("--queue", "--queue-name", "-q", help="Serve only these queues.")] = None,
-    concurrency: Annotated[int, Option(help="Jobs at once in each process.")] = DEFAULT_CONCURRENCY,
+    options: Annotated[Given, options_of(WorkerOptions, panel="Worker")],
     processes: Annotated[int, Option(help="Run this many workers, and restart any that dies.")] = 1,
-    drain: Annotated[bool, Option("--drain", help="Exit once nothing is due or running. Does no retention.")] = False,
-    lease: Annotated[str, Option(help="How long a silent worker keeps its jobs.")] = "30s",
-    shutdown_timeout: Annotated[str, Option(help="How long running jobs get after SIGTERM.")] = "25s",
-    role: Annotated[str, Option(help="full, coordinator (schedules and retention) or executor (jobs).")] = "full",
     log_level: Annotated[str, Option(help="The lowest level that is printed.")] = "info",
 ) -> None:
     """Run jobs, schedules and retention until SIGTERM or Ctrl-C."""
-    if role.lower() != "coordinator":
+    if WorkerOptions(**options).runs_jobs:
         app.context.db.require_queue("run a worker")
-        app.require_tasks()
+        app.jobs.require_tasks()
     console = logging.StreamHandler()
     console.setFormatter(_PlainText("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     console.addFilter(outside_encrypted_jobs)
     console.setLevel(check_choice(log_level, "level", LEVELS).upper())
     logging.basicConfig(level=min(console.level, logging.INFO), handlers=[console])
-    app.run_worker(
-        queues=queue,
-        concurrency=concurrency,
-        processes=processes,
-        drain=drain,
-        lease=lease,
-        shutdown_timeout=shutdown_timeout,
-        role=role,
-    )
+    app.run_worker(processes=processes, **options)
 
 
 @command(commands)
@@ -124,33 +113,29 @@ def list_queues(app: App, format: RowsFormat = TABLE) -> None:
 
 
 @command(queues)
-def pause(app: App, queue: str, format: Format = TABLE) -> None:
+def pause(app: App, queue: str, by: By = None, format: Format = TABLE) -> None:
     """Stop workers from claiming a queue's jobs."""
     if queue not in (known := [one.name for one in app.queues.list()]) and known:
         complain(f"Note: that queue has no unfinished jobs; these have: {', '.join(known[:20])}.")
-    app.queues.pause(queue)
+    app.queues.pause(queue, by=by)
     report(format, {"name": queue, "paused": True}, f"Paused {queue}; jobs that are already running will finish.")
 
 
 @command(queues)
-def resume(app: App, queue: str, format: Format = TABLE) -> None:
+def resume(app: App, queue: str, by: By = None, format: Format = TABLE) -> None:
     """Let workers claim a paused queue's jobs again."""
-    app.queues.resume(queue)
+    app.queues.resume(queue, by=by)
     report(format, {"name": queue, "paused": False}, f"Resumed {queue}.")
 
 
 @command(queues)
 def limit(
-    app: App,
-    queue: str,
-    concurrency: Annotated[int | None, Option(help="Jobs at once, over all workers.")] = None,
-    rate: Annotated[str | None, Option(help="Starts over all workers, such as 5/s.")] = None,
-    format: Format = TABLE,
+    app: App, queue: str, limits: Annotated[Given, options_of(QueueLimits)], by: By = None, format: Format = TABLE
 ) -> None:
     """Set both limits of a queue. One that is left out is lifted."""
-    app.queues.limit(queue, concurrency=concurrency, rate=rate)
-    limits = f"concurrency {concurrency or 'unlimited'}, rate {rate or 'unlimited'}"
-    report(format, {"name": queue, "concurrency": concurrency, "rate": rate}, f"Queue {queue}: {limits}.")
+    app.queues.limit(queue, by=by, **limits)
+    now = app.queues.get(queue)
+    report(format, now, f"Queue {queue}: concurrency {now.concurrency or 'unlimited'}, rate {now.rate or 'unlimited'}.")
 
 
 @command(schedules, "list")
@@ -175,7 +160,7 @@ def show(app: App, name: str, format: Format = TABLE) -> None:
 
 
 @command(schedules)
-def cancel(app: App, name: str, format: Format = TABLE) -> None:
+def cancel(app: App, name: str, by: By = None, format: Format = TABLE) -> None:
     """Terminate a schedule, by name or id."""
-    schedule = app.schedules.cancel(name)
+    schedule = app.schedules.cancel(name, by=by)
     report(format, schedule, f"Cancelled schedule {schedule.name}.")

@@ -17,7 +17,8 @@ from afterwork.app import App
 from afterwork.cli.output import ListFormat, complain
 from afterwork.loading import load_app
 from afterwork.model.errors import InvalidInput
-from afterwork.model.filter import FilterKeys, parse_filter, parse_where
+from afterwork.model.filter import TIMES, Filter, parse_filter, parse_where
+from afterwork.model.keys import Key, keys_of
 
 
 class _ReportFormat(StrEnum):
@@ -29,17 +30,19 @@ Format = Annotated[_ReportFormat, Option("--format", case_sensitive=False, help=
 RowsFormat = Annotated[ListFormat, Option("--format", case_sensitive=False, help="How to print the list.")]
 TABLE: Any = "table"
 
-Queue = Annotated[str | None, "one queue"]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would happen, and change nothing.")]
 Confirm = Annotated[bool, Option("--confirm", help="Really do it.")]
 By = Annotated[str | None, Option("--by", help="Who the journal names. By default, your login name.")]
 Limit = Annotated[int | None, Option(min=0, help="At most this many. A table stops at 100 by itself.")]
 Offset = Annotated[int, Option(min=0, help="Skip this many first.")]
 
-_DATABASE, _FILTER = "Database", "Filter"
+_DATABASE = "Database"
+_QUEUE_FLAGS = ("--queue", "--queue-name", "-q")
+_FLAGS = {"queue": _QUEUE_FLAGS, "queues": _QUEUE_FLAGS, "tags": ("--tag",), "archive_after": ("--after",)}
+
+Given = dict[str, Any]
 
 
-@contextmanager
 def _open_app(
     database_url: Annotated[
         str | None,
@@ -56,59 +59,60 @@ def _open_app(
             complain(f"Note: {database.label} did not exist, so this made a new database.")
 
 
-@contextmanager
-def _one_queue(
-    queue: Annotated[list[str] | None, Option("--queue", "--queue-name", "-q", help="Only this queue.")] = None,
-) -> Iterator[str | None]:
-    yield _single("queue", queue) if queue else None
+def options_of(kind: type, *names: str, panel: str | None = None, then: Callable[[Given], Any] = dict) -> Any:
+    """Provides the declared keys, or the named ones, as options. It gives those that were used."""
+    keys = {name: key for name, key in keys_of(kind).items() if key.takes and (name in names or not names)}
+
+    def read(**values: Any) -> Iterator[Any]:
+        yield then({name: _value(name, keys[name], value) for name, value in values.items() if value not in (None, [])})
+
+    read.__signature__ = inspect.Signature([_parameter(name, key, panel) for name, key in keys.items()])  # type: ignore[attr-defined]
+    return read
 
 
-def _single(name: str, values: list[str]) -> str:
-    if len(values) > 1:
-        raise InvalidInput(f"This takes one --{name}.")
-    return values[0]
+def _parameter(name: str, key: Key, panel: str | None) -> inspect.Parameter:
+    flag = name.replace("_", "-")
+    flags = [f"--no-{flag}" if key.default else f"--{flag}"] if key.takes is bool else _FLAGS.get(name, ())
+    help = f"Do not: {key.help}" if key.takes is bool and key.default else key.help
+    shown = key.takes is not bool and panel == "Worker" and key.default and str(key.default)
+    # Text may be repeated, so that a second value is refused instead of replacing the first.
+    takes: Any = key.takes if key.takes in (bool, int) else list[str]
+    annotation = Annotated[takes | None, Option(*flags, help=help, show_default=shown or False, rich_help_panel=panel)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _part(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel=_FILTER)
+def _value(name: str, key: Key, value: Any) -> Any:
+    if key.takes is bool:
+        return not key.default
+    if key.takes in (int, list[str], dict):
+        return parse_where(value) if key.takes is dict else value
+    if len(value) > 1:
+        raise InvalidInput(f"This takes one --{name.replace('_', '-')}.")
+    return value[0]
 
 
-@contextmanager
-def _read_filter(
-    queue: Annotated[list[str] | None, _part("--queue", "--queue-name", "-q", help="In this queue.")] = None,
-    task: Annotated[list[str] | None, _part(help="Of this task.")] = None,
-    status: Annotated[list[str] | None, _part(help="With this status. Repeat it for any of several.")] = None,
-    tag: Annotated[list[str] | None, _part(help="With this tag. Repeat it for all of several.")] = None,
-    where: Annotated[list[str] | None, _part(help="PATH=VALUE in the payload, such as user.id=7.")] = None,
-    error_contains: Annotated[str | None, _part(help="With this text in an attempt's error.")] = None,
-    created_after: Annotated[str | None, _part(help="Created at or after this date (UTC by default).")] = None,
-    created_before: Annotated[str | None, _part(help="Created before this date.")] = None,
-    finished_after: Annotated[str | None, _part(help="Finished at or after this date.")] = None,
-    finished_before: Annotated[str | None, _part(help="Finished before this date.")] = None,
-    archived: Annotated[str | None, _part(help="yes for archived jobs only, no for live ones only.")] = None,
-) -> Iterator[FilterKeys]:
-    keys: Any = {name: value for name, value in locals().items() if value is not None}
-    for name in keys.keys() & {"queue", "task"}:
-        keys[name] = _single(name, keys[name])
-    if where:
-        keys["where"] = parse_where(where)
+def _check_filter(keys: Given) -> Given:
     read = parse_filter(**keys).as_keys()
-    if dates := [name for name in read if name.endswith(("_after", "_before"))]:
+    if dates := [name for name in TIMES if name in read]:
         as_read = ", ".join(f"{name.replace('_', ' ')} {read[name]:%Y-%m-%d %H:%M:%S} UTC" for name in dates)
         complain(f"Dates with no zone are read as UTC: {as_read}.")
-    yield keys
+    return keys
 
 
-_PROVIDERS: dict[object, Callable[..., Any]] = {App: _open_app, FilterKeys: _read_filter, Queue: _one_queue}
+Wanted = Annotated[Given, options_of(Filter, panel="Filter", then=_check_filter)]
+Queue = Annotated[str | None, options_of(Filter, "queue", then=lambda given: given.get("queue"))]
 
 
 def command(group: typer.Typer, name: str | None = None) -> Callable[[Callable[..., None]], None]:
-    """Adds a command. A parameter of type App, FilterKeys or Queue stands for the options that make one."""
+    """Adds a command. A parameter of type App, or annotated with a provider, stands for the options that make it."""
 
     def add(function: Callable[..., None]) -> None:
         hints = typing.get_type_hints(function, include_extras=True)
-        provided = {
-            key: provider for key, hint in hints.items() for kind, provider in _PROVIDERS.items() if hint == kind
+        sources = {
+            key: _open_app if hint is App else getattr(hint, "__metadata__", [None])[0] for key, hint in hints.items()
+        }
+        provided: dict[str, Any] = {
+            key: source for key, source in sources.items() if inspect.isgeneratorfunction(source)
         }
         options = {key: inspect.signature(provider).parameters for key, provider in provided.items()}
         own = [one for one in inspect.signature(function).parameters.values() if one.name not in provided]
@@ -118,7 +122,9 @@ def command(group: typer.Typer, name: str | None = None) -> Callable[[Callable[.
         def run(**values: Any) -> None:
             with ExitStack() as stack:
                 made = {
-                    key: stack.enter_context(provider(**{option: values.pop(option) for option in options[key]}))
+                    key: stack.enter_context(
+                        contextmanager(provider)(**{option: values.pop(option) for option in options[key]})
+                    )
                     for key, provider in provided.items()
                 }
                 try:

@@ -16,7 +16,7 @@ import typer
 from rich.cells import cell_len
 
 from afterwork.model.durations import roughly
-from afterwork.model.results import OnProgress
+from afterwork.model.results import LEFT_BECAUSE, OnProgress
 from afterwork.model.text import for_spreadsheet, for_terminal
 
 TABLE_LIMIT = 100
@@ -141,12 +141,8 @@ def text_of(value: object) -> str:
     return for_terminal(str(value)).replace("\n", "\\n").replace("\t", " ")
 
 
-def jobs_text(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"
-
-
-def reasons_text(reasons: Mapping[str, int], words: Mapping[str, str]) -> str:
-    return ", ".join(f"{count:,} {words[why]}" for why, count in reasons.items())
+def reasons_text(reasons: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {LEFT_BECAUSE[why]}" for why, count in reasons.items())
 
 
 @contextmanager

@@ -1,23 +1,24 @@
 """`afterwork archive pass|explain|verify|reconcile|floor`"""
 
-from itertools import groupby
 from typing import Annotated
 
 from typer import Argument, Option
 
 from afterwork.app import App
+from afterwork.archive.retention.explain import policy_in_words
 from afterwork.cli.options import TABLE, By, Confirm, Format, Queue, command, group, require_database
-from afterwork.cli.output import fail, jobs_text, listing, progress, report, text_of
+from afterwork.cli.output import fail, listing, progress, report, text_of
 from afterwork.model.durations import format_duration, parse_duration
 from afterwork.model.errors import InvalidInput
+from afterwork.model.text import counted
 
 commands = group()
 
 
 @command(commands, "pass")
-def pass_(app: App, format: Format = TABLE) -> None:
+def pass_(app: App, by: By = None, format: Format = TABLE) -> None:
     """Run one scheduled pass: archive, move between tiers, then delete as configured."""
-    result = app.archive.run_scheduled_pass()
+    result = app.archive.run_scheduled_pass(by=by)
     counts = {
         "Archived": result.jobs_archived,
         "moved": result.jobs_moved,
@@ -35,14 +36,10 @@ def pass_(app: App, format: Format = TABLE) -> None:
 @command(commands)
 def explain(app: App, queue: Queue = None, format: Format = TABLE) -> None:
     """Show the life of a job under this configuration, by queue and status."""
-    lives, lines = app.archive.explain(queue), []
-    for name, of_queue in groupby(lives, lambda life: life.queue):
-        lines.append(
-            f"Queue {name}" if name != "*" else "Every other queue" if lives[0].queue != "*" else "Every queue"
-        )
-        by_steps: dict[tuple[str, ...], list[str]] = {}
-        for life in of_queue:
-            by_steps.setdefault(tuple(life.steps), []).append(life.status)
+    lives = app.archive.explain(queue)
+    lines: list[str] = []
+    for name, by_steps in policy_in_words(lives).items():
+        lines.append(f"Queue {name}" if name != "*" else "Every other queue" if lines else "Every queue")
         for steps, statuses in by_steps.items():
             lines += [f"  {', '.join(statuses)}", *(f"    - {step}" for step in steps)]
     report(format, lives, *lines)
@@ -54,7 +51,7 @@ def verify(app: App, format: Format = TABLE) -> None:
     require_database(app)
     with progress("Verifying") as on_progress:
         result = app.archive.verify(on_progress)
-    report(format, result, f"{result.segments:,} segment(s) with {jobs_text(result.jobs)} are intact.")
+    report(format, result, f"{result.segments:,} segment(s) with {counted(result.jobs)} are intact.")
     if result.problems:
         fail(*result.problems)
 
@@ -69,7 +66,7 @@ def reconcile(
 ) -> None:
     """Rebuild the catalog from the tiers, after the database was lost or restored from a backup."""
     result = app.archive.reconcile(source=source, forget_missing=forget_missing, by=by)
-    added = f"Added {jobs_text(result.jobs_added)} in {result.segments_added:,} segment(s)"
+    added = f"Added {counted(result.jobs_added)} in {result.segments_added:,} segment(s)"
     removed = f"{result.duplicates_removed:,} duplicate(s) and {result.headers_dropped:,} stale header(s)"
     report(format, result, f"{added}, and removed {removed}.")
     if result.problems:

@@ -2,20 +2,23 @@
 
 import getpass
 import os
+from typing import Any
 
+from afterwork.config.policy import Policies
 from afterwork.config.settings import Settings
 from afterwork.context.oplog import OperationalLog
 from afterwork.model.instants import Clock
 from afterwork.model.keyring import Keyring
 from afterwork.model.text import check_name
 from afterwork.store.database import Database
+from afterwork.store.journal import Operation
 
 
 class Context:
     def __init__(self, settings: Settings) -> None:
         self.clock = Clock()
         self.settings = settings
-        self.policies = settings.policies()
+        self.policies = Policies(settings.default_policy, settings.queue_policies)
         self.archival = settings.archival
         self.keyring = Keyring(settings.keys)
         self.connect(settings)
@@ -26,6 +29,14 @@ class Context:
         self.settings = settings
         self.log = OperationalLog(self.db)
 
+    def operation(
+        self, action: str, by: str | None, queue: str | None = None, reason: str | None = None, /, **details: Any
+    ) -> Operation:
+        """What the journal is to say of a change that starts now."""
+        self.db.require_queue(action)
+        why = None if reason is None else check_name(str(reason).strip(), "A reason", 1000)
+        return Operation(action, actor(by), self.db.now(), queue, why, details)
+
 
 def actor(by: str | None) -> str:
     """Who the journal names: the given name, or else the user of this process."""
@@ -35,7 +46,3 @@ def actor(by: str | None) -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # containers often run under an id with no name
         return f"uid {os.getuid()}"
-
-
-def optional_reason(reason: str | None) -> str | None:
-    return None if reason is None else check_name(str(reason).strip(), "A reason", 1000)

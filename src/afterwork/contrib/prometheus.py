@@ -11,6 +11,7 @@ from afterwork.model.errors import needs_extra
 from afterwork.model.job import Outcome
 from afterwork.model.results import DurationBucket, QueueInfo, SystemStatus, Usage
 from afterwork.store.activity import BUCKETS
+from afterwork.worker.options import ROLES
 
 with needs_extra("metrics", "The Prometheus collector"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -82,7 +83,7 @@ def _attempts(buckets: list[DurationBucket], queues: Mapping[str, QueueInfo]) ->
 
 def _health(status: SystemStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("afterwork_healthy", "1 if `afterwork status` would succeed.", status.healthy)
-    roles = {role: sum(one.role == role for one in status.workers) for role in ("full", "coordinator", "executor")}
+    roles = {role: sum(one.role == role for one in status.workers) for role in ROLES}
     yield _gauge("workers", "Live workers.", "role", roles)
     steps = ("archive", "move", "purge")
     lags = {step: max((lag.seconds for lag in status.lag if lag.step == step), default=0) for step in steps}

@@ -13,7 +13,7 @@ from afterwork.testing import Sandbox
 def afterwork_app() -> App:
     """The App under test: the one that afterwork.toml names, unless you override this fixture."""
     app = load_app()
-    app.require_tasks()
+    app.jobs.require_tasks()
     return app
 
 

@@ -53,6 +53,11 @@ def parse_seconds(value: object, name: str) -> float:
     return seconds
 
 
+def parse_limit(value: object, name: str) -> float | None:
+    """The same, or None for "never"."""
+    return None if parse_age(value, name) is None else parse_seconds(value, name)
+
+
 def _seconds(value: object, name: str) -> float:
     text = " ".join(value.split()) if isinstance(value, str) and len(value) <= 100 else ""
     unsigned = text.removeprefix("-")

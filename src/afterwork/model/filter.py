@@ -1,51 +1,61 @@
 """The one filter that serves find, list, export, retry, cancel, holds and erase."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypedDict, Unpack
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
-from afterwork.model.errors import InvalidInput, unknown_name
-from afterwork.model.instants import Instant, to_datetime, to_micros
+from afterwork.model.errors import InvalidInput
+from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.job import Status
+from afterwork.model.keys import Key, keys_of, parse_keys
 from afterwork.model.record import Record
 from afterwork.model.text import MAX_QUEUE_LENGTH, check_choice, check_name, check_tags, storable
 from afterwork.model.values import DEFAULT_MAX_SIZE, encode_value
 
 MAX_FILTER_VALUES = 200
 _MAX_TEXT = 10_000
-_TIMES = ("created_after", "created_before", "finished_after", "finished_before")
 
 
-class FilterKeys(TypedDict, total=False):
-    queue: str | None
-    task: str | None
-    status: str | Iterable[str] | None
-    tag: str | Iterable[str] | None
-    where: Mapping[str, object] | None
-    error_contains: str | None
-    created_after: Instant | None
-    created_before: Instant | None
-    finished_after: Instant | None
-    finished_before: Instant | None
-    archived: bool | None
+def _statuses(value: Any, name: str) -> tuple[str, ...]:
+    texts = [text for member in _members(value, name) for text in str(member).split(",")]
+    return tuple(sorted({check_choice(text, "status", Status).value for text in texts}))
 
 
-class Filter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A job matches when every given part does. `after` includes its instant, and `before` does not."""
+def _error_text(value: Any, name: str) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= _MAX_TEXT:
+        raise InvalidInput(f"{name} must be 1 to {_MAX_TEXT:,} characters.")
+    return storable(value, _MAX_TEXT)
 
-    queue: str | None = None
-    task: str | None = None
-    status: tuple[str, ...] = ()
-    tag: tuple[str, ...] = ()
-    where: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each path with the texts that it may have
-    error_contains: str | None = None
-    created_after: int | None = None
-    created_before: int | None = None
-    finished_after: int | None = None
-    finished_before: int | None = None
-    archived: bool | None = None
+
+def _yes_or_no(value: Any, name: str) -> bool:
+    return check_choice(value, f"value of {name}", ("yes", "true", "no", "false")) in ("yes", "true")
+
+
+_Texts = tuple[str, ...]
+_QUEUE = Key(lambda value, _: check_name(value, "A queue name", MAX_QUEUE_LENGTH), "In this queue.")
+_TASK = Key(lambda task, _: check_name(getattr(task, "name", task), "A task name"), "Of this task.")
+_TAG = Key(lambda *tags: check_tags(_members(*tags)), "With this tag, or all of several.", takes=list[str])
+_WHERE = Key(lambda where, _: _parse_conditions(where), "A payload's value by path, such as user.id=7.", takes=dict)
+
+
+class Filter(Struct, frozen=True, omit_defaults=True):
+    """A job matches when every given part does."""
+
+    queue: Annotated[str | None, _QUEUE] = None
+    task: Annotated[str | None, _TASK] = None
+    status: Annotated[_Texts, Key(_statuses, "With this status, or any of several.", takes=list[str])] = ()
+    tag: Annotated[_Texts, _TAG] = ()
+    where: Annotated[tuple[tuple[str, _Texts], ...], _WHERE] = ()  # each path with the texts that it may have
+    error_contains: Annotated[str | None, Key(_error_text, "With this text in an attempt's error.")] = None
+    created_after: Annotated[int | None, Key(to_micros, "Created at or after this date, or '2h ago'.")] = None
+    created_before: Annotated[int | None, Key(to_micros, "Created before this date.")] = None
+    finished_after: Annotated[int | None, Key(to_micros, "Finished at or after this date.")] = None
+    finished_before: Annotated[int | None, Key(to_micros, "Finished before this date.")] = None
+    archived: Annotated[bool | None, Key(_yes_or_no, "yes for archived jobs, no for live ones.", takes=bool | None)] = (
+        None
+    )
 
     @property
     def is_empty(self) -> bool:
@@ -88,7 +98,7 @@ class Filter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         keys: dict[str, Any] = msgspec.to_builtins(self)
         if self.where:
             keys["where"] = {path: texts[0] if len(texts) == 1 else list(texts) for path, texts in self.where}
-        return keys | {name: to_datetime(keys[name]) for name in _TIMES if name in keys}
+        return keys | {name: to_datetime(keys[name]) for name in TIMES if name in keys}
 
     def outline(self) -> dict[str, Any]:
         """The filter without the values searched for, which the journal must never hold."""
@@ -97,11 +107,11 @@ class Filter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         return keys | hidden | ({"where": list(keys["where"])} if self.where else {})
 
 
-def parse_filter(**keys: Unpack[FilterKeys]) -> Filter:
-    given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
-    for key, value in given.items():
-        given[key] = _parse_part(key, value)
-    return Filter(**given)
+TIMES = [name for name, key in keys_of(Filter).items() if key.parse is to_micros]
+
+
+def parse_filter(**keys: Any) -> Filter:
+    return Filter(**parse_keys(Filter, {name: value for name, value in keys.items() if value is not None}, "filter"))
 
 
 def parse_where(conditions: Iterable[str]) -> dict[str, list[str]]:
@@ -113,31 +123,6 @@ def parse_where(conditions: Iterable[str]) -> dict[str, list[str]]:
             raise InvalidInput(f"A where condition looks like path=value, not {condition!r:.60}.")
         where.setdefault(path.strip(), []).append(value.strip())
     return where
-
-
-def _parse_part(key: str, value: Any) -> object:
-    if key in _TIMES:
-        return to_micros(value, key)
-    match key:
-        case "queue":
-            return check_name(value, "A queue name", MAX_QUEUE_LENGTH)
-        case "task":
-            return check_name(getattr(value, "name", value), "A task name")  # a Task stands for its name
-        case "status":
-            texts = [text for member in _members(value, key) for text in str(member).split(",")]
-            return tuple(sorted({check_choice(text, "status", Status).value for text in texts}))
-        case "tag":
-            return check_tags(_members(value, key))
-        case "where":
-            return _parse_conditions(value)
-        case "error_contains":
-            if not isinstance(value, str) or not 0 < len(value) <= _MAX_TEXT:
-                raise InvalidInput(f"error_contains must be 1 to {_MAX_TEXT:,} characters.")
-            return storable(value, _MAX_TEXT)
-        case "archived":
-            yes = ("yes", "true")
-            return check_choice(value, "value of archived", (*yes, "no", "false")) in yes
-    raise InvalidInput(unknown_name("filter", key, FilterKeys.__annotations__))
 
 
 def _members(value: Any, name: str) -> list[Any]:

@@ -8,8 +8,6 @@ from uuid import UUID
 
 LOCAL = "local"
 MAX_PRIORITY = 1000
-# A terminated schedule is kept as a record in this queue, so that retention treats it like a job.
-SCHEDULES_QUEUE = "@schedules"
 
 
 class Status(StrEnum):
@@ -82,6 +80,24 @@ class Archived:
     compressed: bool
 
 
+@dataclass
+class JobSummary:
+    """One flat row for a listing, without the payload."""
+
+    id: UUID
+    queue: str
+    task: str
+    status: Status
+    created_at: datetime
+    finished_at: datetime | None
+    archived_at: datetime | None = None
+    archival_reason: str | None = None
+    archived_by: str | None = None
+    tier: str | None = None
+    original_payload_size: int = 0
+    payload_compressed: bool = False
+
+
 @dataclass(slots=True)
 class Job:
     """A job as it stood when it was read. Archiving changes only `archived`, which `==` ignores."""
@@ -116,19 +132,8 @@ class Job:
         return self.archived.at if self.archived else None
 
     def summary(self) -> dict[str, Any]:
-        """One flat row for a listing, without the payload."""
-        archived = self.archived
-        return {
-            "id": self.id,
-            "queue": self.queue,
-            "task": self.task,
-            "status": self.status,
-            "created_at": self.created_at,
-            "finished_at": self.finished_at,
-            "archived_at": self.archived_at,
-            "archival_reason": archived.reason if archived else None,
-            "archived_by": archived.by if archived else None,
-            "tier": archived.tier if archived else None,
-            "original_payload_size": self.payload_size,
-            "payload_compressed": bool(archived and archived.compressed),
-        }
+        row = JobSummary(self.id, self.queue, self.task, self.status, self.created_at, self.finished_at)
+        if at := self.archived:
+            row.archived_at, row.archival_reason, row.archived_by, row.tier = at.at, at.reason, at.by, at.tier
+        row.original_payload_size, row.payload_compressed = self.payload_size, bool(at and at.compressed)
+        return {name: getattr(row, name) for name in JobSummary.__annotations__}

@@ -8,23 +8,23 @@ from msgspec import Raw, Struct
 from afterwork.model.ids import as_uuid
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Status
+from afterwork.model.unknown_fields import decode_keeping, encode_keeping
 
 NULL = Raw(b"null")
-DEFAULT_MAX_ATTEMPTS = 3
 MAX_ATTEMPTS = 1000
 # In characters.
 MAX_ERROR = 4_000
 MAX_TRACEBACK = 16_000
 
 
-class LogRecord(Struct, gc=False):
+class LogRecord(Struct, forbid_unknown_fields=True, gc=False):
     at: int
     level: str
     logger: str
     message: str
 
 
-class AttemptRecord(Struct, omit_defaults=True, gc=False):
+class AttemptRecord(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     number: int
     worker: str
     started_at: int
@@ -36,8 +36,11 @@ class AttemptRecord(Struct, omit_defaults=True, gc=False):
     result: str | None = None  # the job's result as JSON text, put here when the job is run again
 
 
-class Record(Struct, omit_defaults=True, gc=False):
-    """`id` comes first, so that a line's id can be sliced out of it and lines sort by id."""
+class Record(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """`id` comes first, so that a line's id can be sliced out of it and lines sort by id.
+
+    A line leaves defaults out, so they belong to the format, and must not follow a change of a task's defaults.
+    """
 
     id: str
     queue: str
@@ -50,7 +53,7 @@ class Record(Struct, omit_defaults=True, gc=False):
     attempts: tuple[AttemptRecord, ...] = ()
     run_at: int | None = None
     priority: int = 0
-    max_attempts: int = DEFAULT_MAX_ATTEMPTS
+    max_attempts: int = 3
     spent: int = 0  # failed attempts that count against max_attempts
     revivals: int = 0
     tags: tuple[str, ...] = ()
@@ -63,11 +66,23 @@ class Record(Struct, omit_defaults=True, gc=False):
     # Only where they differ from the segment's header.
     archived_at: int | None = None
     archived_by: str | None = None
+    extra: str | None = None  # see unknown_fields
 
 
-encode_record = msgspec.json.Encoder().encode
-decode_record = msgspec.json.Decoder(Record).decode
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
 _decode_value = msgspec.json.Decoder().decode
+
+
+def encode_record(record: Record) -> bytes:
+    return _encode(record) if record.extra is None else encode_keeping(record)
+
+
+def decode_record(line: bytes) -> Record:
+    try:
+        return _decode(line)
+    except msgspec.ValidationError:
+        return decode_keeping(line, Record)
 
 
 def id_of_line(line: bytes) -> str:
@@ -77,7 +92,7 @@ def id_of_line(line: bytes) -> str:
 def redact(record: Record) -> Record:
     """What remains once the job's contents are blanked: that it ran, when, and how it ended."""
     attempts = tuple(AttemptRecord(a.number, a.worker, a.started_at, a.finished_at, a.outcome) for a in record.attempts)
-    blank: dict[str, Any] = dict.fromkeys(["unique_key", "key_id", "trace", "replay"])
+    blank: dict[str, Any] = dict.fromkeys(["unique_key", "key_id", "trace", "replay", "extra"])
     return msgspec.structs.replace(
         record, payload=Raw(b"{}"), result=NULL, attempts=attempts, tags=(), redacted=True, **blank
     )

@@ -8,6 +8,21 @@ from uuid import UUID
 
 OnProgress = Callable[[int, int], object]
 
+# Why jobs were left alone, in words that follow their number.
+LEFT_BECAUSE = {
+    "hold": "under a hold",
+    "floor": "under keep_at_least",
+    "never": 'in queues with delete_after = "never"',
+    "redacted": "redacted",
+    "unique_key": "whose unique key is held",
+    "already_retried": "that this filter already ran again",
+    "unreadable": "encrypted with a key that is not set",
+    "unfinished": "not finished",
+    "unreachable": "in a tier that cannot be reached",
+    "already_present": "already here",
+    "erased_before": "erased here before",
+}
+
 
 def ratio(original_bytes: int, stored_bytes: int) -> float:
     return original_bytes / stored_bytes if stored_bytes else 1.0
@@ -96,6 +111,10 @@ class RetryResult:
     skipped: int = 0
     skipped_because: dict[str, int] = field(default_factory=dict)
     last_run_at: datetime | None = None
+
+    def skip(self, why: str, jobs: int = 1) -> None:
+        self.skipped += jobs
+        self.skipped_because[why] = self.skipped_because.get(why, 0) + jobs
 
 
 @dataclass
@@ -222,6 +241,7 @@ class WorkerInfo:
     schedules: list[str]
     started_at: datetime
     seen_at: datetime
+    schema_version: int = 1
 
 
 @dataclass

@@ -2,16 +2,35 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 from uuid import UUID
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from afterwork.model.job import Archived
-from afterwork.model.record import Record
+from afterwork.model.record import Record, encode_record
+from afterwork.model.unknown_fields import decode_keeping, encode_keeping
+
+# A terminated schedule is kept as a record in this queue, so that retention treats it like a job.
+SCHEDULES_QUEUE = "@schedules"
 
 
-class Definition(Struct, omit_defaults=True):
+def is_schedules(queue: Any) -> Any:
+    """Whether a queue's records are terminated schedules. It takes a name, or a column of names."""
+    return queue == SCHEDULES_QUEUE
+
+
+class Count(NamedTuple):
+    jobs: int
+    schedules: int
+
+    @classmethod
+    def of(cls, queue: str, records: int = 1) -> Self:
+        return cls(0, records) if is_schedules(queue) else cls(records, 0)
+
+
+class Definition(Struct, omit_defaults=True, forbid_unknown_fields=True):
     name: str
     cron: str
     timezone: str
@@ -19,6 +38,14 @@ class Definition(Struct, omit_defaults=True):
     declared: bool = False  # in code, rather than created at run time
     skip_overlap: bool = False
     ends_at: int | None = None
+    extra: str | None = None  # see unknown_fields
+
+    def encode(self) -> bytes:
+        return encode_keeping(replace(self, template=Raw(encode_record(self.template))))
+
+    @classmethod
+    def decode(cls, data: Any) -> Self:
+        return decode_keeping(data, cls)
 
 
 @dataclass(slots=True)

@@ -10,8 +10,9 @@ from afterwork.model.ids import hour_range, id_fingerprints
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import Archived
 from afterwork.model.record import Record
+from afterwork.model.schedule import Count
 
-SEGMENT_FORMAT = 1
+SEGMENT_FORMAT = 2
 # A batch ends with the record that crosses this size, which bounds memory and MySQL's packets.
 BATCH_BYTES = 4 << 20
 # What a header may claim. The largest record, an encrypted one at every limit, is well below it.
@@ -40,13 +41,17 @@ class Segment(Struct, kw_only=True):
     original_bytes: int
     stored_bytes: int
     codec: str
-    checksum: str  # SHA-256 of the uncompressed body
+    checksum: str  # SHA-256 of the uncompressed body, or of a row group's values
     encrypted: int  # how many of its records are
     tier: str
     object: str
     part: int = 0  # the row group, in a Parquet file
     version: int = 1
     removed: tuple[str, ...] = ()
+
+    @property
+    def count(self) -> Count:
+        return Count.of(self.queue, self.jobs)
 
     def check_format(self) -> None:
         if self.format > SEGMENT_FORMAT:
@@ -64,7 +69,7 @@ class Segment(Struct, kw_only=True):
 
 
 class Locator(NamedTuple):
-    """The ids that one segment has from one hour. A late job gets its own, and widens no other."""
+    """The ids that one segment has from one hour. So an old job among new ones adds a short range, not a long one."""
 
     low_id: str
     high_id: str
@@ -76,11 +81,23 @@ class SegmentIndex(NamedTuple):
     """What the catalog keeps of a segment's jobs, to find them without opening it."""
 
     locators: list[Locator]
-    tag_sieve: bytes
-    value_sieve: bytes | None = None  # until a pass has made it
+    tag_bloom: bytes
+    value_bloom: bytes | None = None  # until a pass has made it
 
     def renamed(self, segment_id: str) -> "SegmentIndex":
         return self._replace(locators=[locator._replace(segment_id=segment_id) for locator in self.locators])
+
+
+class Probe(NamedTuple):
+    """A Bloom filter may hold a token if its byte at `place`, modulo its length, is one of `passing`."""
+
+    place: int
+    passing: bytes
+
+
+class Probes(NamedTuple):
+    tags: list[Probe]
+    values: list[list[list[Probe]]]  # for each path, those of each value that it may have
 
 
 def locators_for(segment_id: str, sorted_ids: list[str]) -> list[Locator]:

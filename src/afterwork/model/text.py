@@ -1,7 +1,8 @@
 """Keeps users' text storable, and keeps it text wherever it is shown."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from afterwork.model.errors import InvalidInput, unknown_name
@@ -9,6 +10,7 @@ from afterwork.model.errors import InvalidInput, unknown_name
 MAX_QUEUE_LENGTH = 100
 MAX_NAME_LENGTH = 200
 MAX_TAGS = 32
+MAX_COUNT = (1 << 62) - 1  # for a limit or an offset, so that their sum fits 64 bits
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
@@ -32,6 +34,10 @@ def for_spreadsheet(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
+def counted(count: int, noun: str = "job") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
@@ -48,14 +54,14 @@ def check_name(value: object, kind: str, limit: int = MAX_NAME_LENGTH) -> str:
     )
 
 
-def check_queue(value: object) -> str:
+def check_queue(value: object, _key: str = "") -> str:
     name = check_name(value, "A queue name", MAX_QUEUE_LENGTH)
     if name.startswith(("@", "*")):
         raise InvalidInput(f"Queue names that start with '@' or '*' are reserved, so {name!r} is refused.")
     return name
 
 
-def check_tags(tags: Iterable[str]) -> tuple[str, ...]:
+def check_tags(tags: Iterable[str], _key: str = "") -> tuple[str, ...]:
     checked = tuple(dict.fromkeys(check_name(tag, "A tag") for tag in ([tags] if isinstance(tags, str) else tags)))
     if len(checked) > MAX_TAGS:
         raise InvalidInput(f"A job may have {MAX_TAGS} tags, not {len(checked)}.")
@@ -67,6 +73,14 @@ def check_int(value: object, name: str, lowest: int, highest: int) -> int:
         return value
     quoted = "the text " if isinstance(value, str) else ""
     raise InvalidInput(f"{name} must be a whole number from {lowest:,} to {highest:,}, not {quoted}{value!r:.60}.")
+
+
+def between(lowest: int, highest: int) -> Callable[[object, str], int]:
+    return partial(check_int, lowest=lowest, highest=highest)
+
+
+def one_of(*choices: str) -> Callable[[object, str], str]:
+    return partial(check_choice, choices=choices)
 
 
 def check_bool(value: object, name: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from afterwork.model.errors import InvalidArguments, PayloadTooLarge
+from afterwork.model.errors import InvalidArguments, InvalidInput, PayloadTooLarge
 
 DEFAULT_MAX_SIZE = 1 << 20
 MAX_DEPTH = 100
@@ -55,6 +55,13 @@ def encode_value(value: object, what: str, max_size: int) -> bytes:
     except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
         raise InvalidArguments(f"{what}: {error}.") from None
     return data
+
+
+def parse_payload(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidInput(f'The payload must be a JSON object, such as \'{{"to": "ada"}}\': {error}.') from None
 
 
 def _check_nesting_and_floats(value: object) -> None:

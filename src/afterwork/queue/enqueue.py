@@ -7,7 +7,8 @@ from afterwork.context import Context
 from afterwork.model.record import Record
 from afterwork.queue.batcher import Batcher
 from afterwork.store import callers, jobs
-from afterwork.store.transaction import Plan, Tx, run_plan
+from afterwork.store.session import Plan
+from afterwork.store.transaction import Tx
 
 _BATCH = 1000
 
@@ -37,7 +38,7 @@ class Enqueuer:
         return records
 
     def add_in(self, tx: Tx, records: Sequence[Record]) -> Sequence[Record]:
-        return run_plan(self._plan(records), tx.connection)
+        return tx.run(self._plan(records))
 
     def stream(self, records: Callable[[], Iterable[Record]]) -> list[str]:
         """Adds records without unique keys as they are made, so that the database works meanwhile."""

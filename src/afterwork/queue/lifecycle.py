@@ -1,15 +1,13 @@
-"""Records how claimed jobs ended, and cancels unfinished ones."""
+"""Decides what an attempt makes of a job, and ends jobs. Every job that ends goes through `end_jobs`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
-from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from afterwork.model.record import Record
+from afterwork.model.record import AttemptRecord, Record
 from afterwork.store import claims, finished, jobs
 from afterwork.store.database import Database
 from afterwork.store.transaction import Tx
@@ -19,6 +17,8 @@ _FEW_CLAIMS = 4
 
 
 class Release(Struct, gc=False):
+    """A job as its worker lets go of it: finished, or to be claimed again."""
+
     token: int
     record: Record
     kind: Literal["ran", "unstarted", "requeued", "suspect"] = "ran"
@@ -28,22 +28,40 @@ class _ClaimLost(Exception):
     pass
 
 
+def add_attempt(
+    record: Record, attempt: AttemptRecord, *, counts: bool, may_retry: bool = True, next_run: Callable[[], int | None]
+) -> None:
+    """`counts` is whether it goes against `max_attempts`. `next_run` is asked only if the job is to run again."""
+    record.attempts += (attempt,)
+    record.spent += counts
+    if attempt.outcome in ("completed", "cancelled"):
+        record.status = attempt.outcome
+    elif not may_retry:
+        record.status = "failed"
+    elif counts and record.spent >= record.max_attempts:
+        record.status = "timed_out" if attempt.outcome == "timed_out" else "dead"
+    else:
+        record.run_at = next_run()
+        return
+    record.finished_at = attempt.finished_at
+
+
+def end_jobs(tx: Tx, by_token: Mapping[int | None, Sequence[Record]]) -> None:
+    """Moves finished jobs out of the queue: each under its claim's token, or with None under the caller's lock."""
+    for token, records in by_token.items():
+        if jobs.remove(tx, [record.id for record in records], token) != len(records):
+            raise _ClaimLost
+    finished.add(tx, [record for records in by_token.values() for record in records])
+
+
 def end_claims(database: Database, batch: Sequence[Release]) -> Sequence[Release]:
     """Writes a batch in one transaction. Returns those that were refused, because their claim is gone."""
-    by_token: dict[int, list[str]] = {}
-    for token, group in groupby(batch, attrgetter("token")):
-        by_token.setdefault(token, []).extend([release.record.id for release in group])
-    ended = [release.record for release in batch if release.record.finished_at is not None]
-    if len(by_token) <= _FEW_CLAIMS and len(ended) == len(batch):
-        rows = finished.to_rows(ended)  # before any lock is taken
-
-        def finish_all(tx: Tx) -> None:
-            if sum(jobs.remove(tx, ids, token) for token, ids in by_token.items()) != len(batch):
-                raise _ClaimLost
-            finished.add_rows(tx, rows)
-
+    by_token: dict[int | None, list[Record]] = {release.token: [] for release in batch}
+    if len(by_token) <= _FEW_CLAIMS and all(release.record.finished_at for release in batch):
+        for release in batch:
+            by_token[release.token].append(release.record)
         with suppress(_ClaimLost):
-            database.write(finish_all)
+            database.write(lambda tx: end_jobs(tx, by_token))
             return ()
     return database.write(lambda tx: end_claims_in(tx, batch, database.clock.micros()))
 
@@ -64,7 +82,7 @@ def end_claims_in(tx: Tx, batch: Sequence[Release], now: int) -> list[Release]:
             released.append(record.id)
         else:
             changed.append((record, release.kind == "suspect"))
-    _finish(tx, ended)
+    end_jobs(tx, {None: ended})
     claims.release(tx, released)
     claims.requeue(tx, changed, now)
     return refused
@@ -74,15 +92,10 @@ def cancel(tx: Tx, ids: Sequence[str], now: int) -> tuple[int, int]:
     """Returns how many waiting jobs ended at once, and how many running ones were asked to stop."""
     found = jobs.lock(tx, ids)
     waiting = [_cancelled(record, now) for record, claimed in found if not claimed]
-    _finish(tx, waiting)
+    end_jobs(tx, {None: waiting})
     jobs.request_cancel(tx, [record.id for record, claimed in found if claimed])
     return len(waiting), len(found) - len(waiting)
 
 
 def _cancelled(record: Record, now: int) -> Record:
     return replace(record, status="cancelled", finished_at=now)
-
-
-def _finish(tx: Tx, records: list[Record]) -> None:
-    jobs.remove(tx, [record.id for record in records])
-    finished.add(tx, records)

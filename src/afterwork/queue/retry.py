@@ -8,21 +8,21 @@ from uuid import UUID
 import msgspec
 from msgspec.structs import replace
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit, get_job
 from afterwork.archive.query.search import Search, in_batches
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import Conflict, InvalidInput, JobNotFound
-from afterwork.model.filter import Filter
+from afterwork.model.filter import TIMES, Filter
 from afterwork.model.instants import to_datetime
-from afterwork.model.job import FINAL_STATUSES, SCHEDULES_QUEUE, Status
+from afterwork.model.job import FINAL_STATUSES, Status
 from afterwork.model.record import NULL, Record
 from afterwork.model.results import OnProgress, RetryResult
+from afterwork.model.schedule import is_schedules
 from afterwork.store import jobs, journal
 from afterwork.store.journal import Operation
-from afterwork.store.transaction import Tx, run_plan
+from afterwork.store.transaction import Tx
 
 _WHY_NOT = {
     "redacted": "was redacted, so its arguments are gone",
@@ -35,12 +35,27 @@ class _KeyTaken(Exception):
     pass
 
 
+def retry_one(context: ArchiveContext, action: str, job_id: str, by: str | None) -> Record:
+    """A restore differs from a retry only in that the job must be archived."""
+    operation = context.operation(action, by, job_id=job_id)
+    while True:
+        hit = get_job(context, job_id)
+        if action == "restore" and hit.segment is None:
+            raise JobNotFound(f"Job {job_id} is not in the archive; it is live, and {hit.record.status}.")
+        if hit.record.finished_at is None:
+            raise Conflict(f"Job {job_id} is still {hit.record.status}.")
+        rerun = Rerun(context, dataclasses.replace(operation, queue=hit.record.queue))
+        rerun.make_pending([hit])
+        for why in rerun.result.skipped_because:
+            raise Conflict(f"Job {job_id} cannot run again: it {_WHY_NOT[why]}.")
+        if rerun.last:
+            return rerun.last
+
+
 class Rerun:
-    def __init__(self, context: Context, tiers: Tiers, operation: Operation, *, interval: int = 0) -> None:
+    def __init__(self, context: ArchiveContext, operation: Operation, *, interval: int = 0) -> None:
         """`interval` is the time between two jobs, in microseconds."""
-        context.db.require_queue("run jobs again")
         self._context = context
-        self._tiers = tiers
         self._operation = operation
         self._interval = interval
         self._replay: str | None = None
@@ -48,41 +63,26 @@ class Rerun:
         self.result = RetryResult(UUID(operation.id), dry_run=False)
         self.last: Record | None = None
 
-    def one(self, job_id: str, *, archived_only: bool) -> Record:
-        while self.last is None:
-            hit = get_job(self._context, self._tiers, job_id)
-            if archived_only and hit.segment is None:
-                raise JobNotFound(f"Job {job_id} is not in the archive; it is live, and {hit.record.status}.")
-            if hit.record.finished_at is None:
-                raise Conflict(f"Job {job_id} is still {hit.record.status}.")
-            self._operation = dataclasses.replace(self._operation, queue=hit.record.queue)
-            self._make_pending([hit])
-            for why in self.result.skipped_because:
-                raise Conflict(f"Job {job_id} cannot run again: it {_WHY_NOT[why]}.")
-        return self.last
-
     def matching(self, wanted: Filter, *, dry_run: bool, on_progress: OnProgress | None = None) -> RetryResult:
         # Running a completed job again is rarely meant, so the filter has to name that status.
         final = [status for status in wanted.status or FINAL_STATUSES[1:] if Status(status).is_final]
-        if not final or wanted.queue == SCHEDULES_QUEUE:
+        if not final or is_schedules(wanted.queue):
             raise InvalidInput("Only finished jobs can be retried, and this filter matches none.")
         wanted = replace(wanted, status=tuple(map(str, final)))
         # Without its times, since "7d ago" is a new instant whenever the command is repeated.
-        timeless = replace(wanted, created_after=None, created_before=None, finished_after=None, finished_before=None)
+        timeless = replace(wanted, **dict.fromkeys(TIMES))
         self._replay = hashlib.sha256(msgspec.json.encode(timeless)).hexdigest()[:12]
         self.result.dry_run = dry_run
-        search = Search(self._context, self._tiers, wanted)
+        search = Search(self._context, wanted)
         for hits in in_batches(search):
-            removal.until_taken(
-                self._context, self._tiers, hits, self._make_pending, lambda hit: search.matches(hit.record)
-            )
+            removal.until_taken(self._context, hits, self.make_pending, lambda hit: search.matches(hit.record))
             if on_progress:
                 on_progress(self.result.retried, 0)
         if search.unreadable:
-            self._skip("unreadable", search.unreadable)
+            self.result.skip("unreadable", search.unreadable)
         return self.result
 
-    def _make_pending(self, hits: Sequence[Hit]) -> list[Hit]:
+    def make_pending(self, hits: Sequence[Hit]) -> list[Hit]:
         guard = Guard(self._context)
 
         def work(tx: Tx) -> tuple[list[Hit], list[Record], list[str]]:
@@ -95,7 +95,7 @@ class Rerun:
                 rows = [jobs.to_row(record, now, place) for place, record in enumerate(records)]
                 if not any(record.unique_key for record in records):
                     jobs.add(tx, rows)
-                elif run_plan(jobs.add_plan(tx.dialect, rows), tx.connection):
+                elif tx.run(jobs.add_plan(tx.dialect, rows)):
                     raise _KeyTaken
                 journal.record(tx, self._operation, len(records))
             return removal.not_among(chosen, taken), records, skipped
@@ -105,7 +105,7 @@ class Rerun:
         except _KeyTaken:
             return list(hits)
         for why in skipped:
-            self._skip(why)
+            self.result.skip(why)
         if records:
             self.last = records[-1]
             self._next_at = (self.last.run_at or 0) + self._interval
@@ -138,7 +138,3 @@ class Rerun:
         fresh = {"finished_at": None, "archived_at": None, "archived_by": None, "result": NULL, "spent": 0}
         kept = {"attempts": attempts, "revivals": record.revivals + 1, "replay": self._replay}
         return replace(record, status="pending", run_at=run_at, **fresh, **kept)
-
-    def _skip(self, why: str, count: int = 1) -> None:
-        self.result.skipped += count
-        self.result.skipped_because[why] = self.result.skipped_because.get(why, 0) + count

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import update_wrapper
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 from uuid import UUID
 
 from msgspec import Raw
@@ -20,18 +20,19 @@ from afterwork.model.text import check_name
 from afterwork.queue import tracing
 from afterwork.queue.arguments import Arguments
 from afterwork.queue.enqueue import Enqueuer
-from afterwork.queue.options import Options, UsingKeys, using_options
+from afterwork.queue.options import EnqueueOptions, TaskOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class Task(Generic[P, R]):
-    def __init__(self, enqueuer: Enqueuer, function: Callable[P, R], name: str | None, options: Options) -> None:
+    def __init__(self, enqueuer: Enqueuer, function: Callable[P, R], name: str | None, options: TaskOptions) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
         self.name = check_name(_default_name(function) if name is None else name, "A task name")
         self.options = options
+        self.chosen = EnqueueOptions(queue=options.queue, priority=options.priority, max_attempts=options.max_attempts)
         # The same for a module that is imported twice, as a script that a worker also imports is.
         self.origin = _default_name(function), function.__qualname__
         self.is_async = inspect.iscoroutinefunction(function)
@@ -54,10 +55,10 @@ class Task(Generic[P, R]):
             self._arguments.append(Arguments(self.name, self.function))
         return self._arguments[0]
 
-    def using(self, **options: Unpack[UsingKeys]) -> Self:
+    def using(self, **options: Any) -> Self:
         """A copy of this task that enqueues with other options."""
         changed = copy.copy(self)
-        changed.options = using_options(self.options, options)
+        changed.chosen = EnqueueOptions(**options).over(self.chosen)
         return changed
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
@@ -65,25 +66,25 @@ class Task(Generic[P, R]):
 
     def enqueue_payload(self, payload: dict[str, Any]) -> Job:
         """Enqueues with the arguments by name, as in `job.payload`."""
-        return self._job(self._enqueuer.add(self.new_record(payload), self.options.connection))
+        return self._job(self._enqueuer.add(self.new_record(payload), self.chosen.connection))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
         record = self.new_record(self.arguments.by_name(args, kwargs) if args else kwargs)
-        return self._job(await self._enqueuer.aadd(record, self.options.connection))
+        return self._job(await self._enqueuer.aadd(record, self.chosen.connection))
 
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         """Enqueues one job for each mapping of arguments: all of them, or none."""
         listed = self._listed(calls)
-        if self.options.connection is None and not self.options.key_template:
+        if self.chosen.connection is None and not self.options.unique_key:
             return as_uuids(self._enqueuer.stream(lambda: self._records(listed)))
-        stored = self._enqueuer.add_all(list(self._records(listed)), self.options.connection)
+        stored = self._enqueuer.add_all(list(self._records(listed)), self.chosen.connection)
         return as_uuids([record.id for record in stored])
 
     async def aenqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         listed = self._listed(calls)
-        if self.options.connection is None:
+        if self.chosen.connection is None:
             return await asyncio.to_thread(self.enqueue_many, listed)
-        stored = await self._enqueuer.aadd_on(list(self._records(listed)), self.options.connection)
+        stored = await self._enqueuer.aadd_on(list(self._records(listed)), self.chosen.connection)
         return as_uuids([record.id for record in stored])
 
     def new_record(self, named: Mapping[str, Any]) -> Record:
@@ -91,7 +92,7 @@ class Task(Generic[P, R]):
         return self._record(named, context.clock.micros(), context.settings.max_payload_size, tracing.carrier())
 
     def _listed(self, calls: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        if self.options.unique_key:
+        if self.chosen.unique_key:
             raise InvalidInput("With one unique_key, enqueue_many would add one job; use a template on the task.")
         # The caller's generator runs to its end here, not inside our transaction.
         return list(calls)
@@ -110,15 +111,15 @@ class Task(Generic[P, R]):
                 raise type(error)(f"Item {position}: {error}") from None
 
     def _record(self, named: Mapping[str, Any], now: int, max_size: int, trace: dict[str, str] | None) -> Record:
-        options = self.options
+        options, chosen = self.options, self.chosen
         payload = Raw(self.arguments.encode(named, max_size))
-        record = Record(new_id(), options.queue, self.name, "pending", now, payload)
-        record.priority, record.max_attempts, record.trace = options.priority, options.max_attempts, trace
-        record.run_at = now + options.delay if options.delay else options.run_at
-        if options.tag_templates or options.key_template:
-            record.tags, record.unique_key = options.labels(self.arguments.decode(payload))
+        record = Record(new_id(), chosen.queue, self.name, "pending", now, payload)
+        record.priority, record.max_attempts, record.trace = chosen.priority, chosen.max_attempts, trace
+        record.run_at = now + chosen.delay if chosen.delay else chosen.run_at
+        if options.tags or options.unique_key:
+            record.tags, record.unique_key = options.labels(self.arguments.decode(payload), chosen)
         else:
-            record.tags, record.unique_key = options.tags, options.unique_key
+            record.tags, record.unique_key = chosen.tags, chosen.unique_key
         return self._enqueuer.context.keyring.encrypt(record) if options.encrypt else record
 
     def _job(self, record: Record) -> Job:

@@ -5,21 +5,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 from msgspec.structs import replace
 
 from afterwork.context import Context
 from afterwork.model.errors import MissingKey
 from afterwork.model.ids import new_id
 from afterwork.model.instants import DAY
-from afterwork.model.job import SCHEDULES_QUEUE
 from afterwork.model.record import Record
 from afterwork.model.schedule import Definition
-from afterwork.model.text import MAX_NAME_LENGTH, check_choice, check_name
+from afterwork.model.text import MAX_NAME_LENGTH, check_name
 from afterwork.queue.enqueue import Enqueuer
+from afterwork.queue.options import ScheduleOptions
 from afterwork.queue.task import Task
+from afterwork.schedules import terminated
 from afterwork.schedules.cron import Cron
-from afterwork.store import finished, schedules, workers
+from afterwork.store import finished, journal, schedules, workers
+from afterwork.store.journal import Operation
 from afterwork.store.schedules import Row
 from afterwork.store.transaction import Tx
 
@@ -28,18 +29,12 @@ def schedule_tag(name: str) -> str:
     return f"schedule:{name}"
 
 
-def define(
-    task: Task[..., Any], cron: str, timezone: str, overlap: str, *, name: str | None, payload: Mapping[str, Any]
-) -> Definition:
-    Cron(cron, timezone)
+def define(task: Task[..., Any], when: ScheduleOptions, name: str | None, payload: Mapping[str, Any]) -> Definition:
+    Cron(str(when.cron), when.timezone)
     name = check_name(task.name if name is None else name, "A schedule name", MAX_NAME_LENGTH - len(schedule_tag("")))
     template = task.new_record(dict(payload))
     template.tags, template.run_at, template.trace = (*template.tags, schedule_tag(name)), None, None
-    return Definition(name, cron, timezone, template, skip_overlap=_skips(overlap))
-
-
-def _skips(overlap: str) -> bool:
-    return check_choice(overlap, "overlap rule", ("allow", "skip")) == "skip"
+    return Definition(name, str(when.cron), when.timezone, template, skip_overlap=when.overlap == "skip")
 
 
 class Scheduler:
@@ -50,15 +45,12 @@ class Scheduler:
         self.declared: dict[str, Callable[[], Definition]] = {}
         self._reported: set[str] = set()
 
-    def declare(self, task: Task[..., Any], cron: str, timezone: str, overlap: str) -> None:
-        Cron(cron, timezone)
-        _skips(overlap)
+    def declare(self, task: Task[..., Any]) -> None:
+        Cron(str(task.options.cron), task.options.timezone)
         task.arguments.encode({}, self._context.settings.max_payload_size)
-        self.declared[task.name] = lambda: replace(
-            define(task, cron, timezone, overlap, name=None, payload={}), declared=True
-        )
+        self.declared[task.name] = lambda: replace(define(task, task.options, None, {}), declared=True)
 
-    def put(self, definition: Definition) -> Row:
+    def put(self, definition: Definition, operation: Operation | None = None) -> Row:
         """Stores a schedule. Storing the same one again changes nothing; a different one replaces it."""
         self._context.db.require_queue("hold schedules")
         now = self._context.clock.micros()
@@ -67,6 +59,10 @@ class Scheduler:
         def store(tx: Tx) -> Row:
             schedules.put(tx, fresh, replace=False)
             old = schedules.lock(tx, definition.name) or fresh
+            if operation and (
+                old.definition.template.id == definition.template.id or not self._same(old.definition, definition)
+            ):
+                journal.record(tx, operation)
             if old.terminated != "removed" and self._same(old.definition, definition):
                 return old
             if not old.terminated:
@@ -100,10 +96,14 @@ class Scheduler:
             if self.end(name, "removed"):
                 self._context.log.write(logging.WARNING, "schedule", f"Schedule {name} is gone from the code.")
 
-    def end(self, name: str, why: str) -> Record | None:
+    def end(self, name: str, why: str, operation: Operation | None = None) -> Record | None:
         def work(tx: Tx) -> Record | None:
             row = schedules.lock(tx, name)
-            return self.terminate(tx, row, why) if row and not row.terminated else None
+            if row is None or row.terminated:
+                return None
+            if operation:
+                journal.record(tx, operation)
+            return self.terminate(tx, row, why)
 
         return self._context.db.write(work)
 
@@ -115,16 +115,7 @@ class Scheduler:
 
     def terminate(self, tx: Tx, row: Row, why: str) -> Record:
         definition = row.definition
-        template, now = definition.template, self._context.clock.micros()
-        # The arguments stay the record's payload, where search, erasure and encryption reach them.
-        bare = replace(definition, template=Record(template.id, template.queue, template.task, why, 0, Raw(b"{}")))
-        record = replace(
-            template,
-            queue=SCHEDULES_QUEUE,
-            status="completed" if why == "ended" else "cancelled",
-            finished_at=now,
-            schedule=Raw(msgspec.json.encode(bare)),
-        )
+        record = terminated.to_record(definition, why, self._context.clock.micros())
         finished.add(tx, [record])
         if definition.declared:
             schedules.put(tx, row._replace(terminated=why))
@@ -174,8 +165,10 @@ class Scheduler:
 
     def _same(self, one: Definition, other: Definition) -> bool:
         def essence(definition: Definition) -> bytes:
-            template = replace(self._context.keyring.decrypt(definition.template), id="", created_at=0)
-            return msgspec.json.encode([replace(definition, template=template), bool(definition.template.key_id)])
+            template = replace(self._context.keyring.decrypt(definition.template), id="", created_at=0, extra=None)
+            return msgspec.json.encode(
+                [replace(definition, template=template, extra=None), bool(definition.template.key_id)]
+            )
 
         try:
             return essence(one) == essence(other)

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Index, Table, bindparam, case, column, func, select
 
 from afterwork.model.segment import BATCH_BYTES
-from afterwork.store.transaction import Tx
+from afterwork.store.session import Session
 
 # Records up to this size come with the first query; a thousand of them still fit a batch.
 _INLINE_BYTES = 4096
@@ -19,7 +19,7 @@ def select_bounded(table: Table, key: Any) -> Any:
     return select(key, case((~large, table.c.record)), case((large, table.c.id)), case((large, size)))
 
 
-def read_bounded(tx: Tx, table: Table, rows: Sequence[Any]) -> list[tuple[Any, bytes]]:
+def read_bounded(session: Session, among: Any, table: Table, rows: Sequence[Any]) -> list[tuple[Any, bytes]]:
     """Cuts the rows of `select_bounded` off at BATCH_BYTES, and fetches the large records that remain."""
     total = 0
     for position, (_, record, _, size) in enumerate(rows, 1):
@@ -29,7 +29,7 @@ def read_bounded(tx: Tx, table: Table, rows: Sequence[Any]) -> list[tuple[Any, b
             break
     large = {}
     if ids := [row[2] for row in rows if row[3]]:
-        large = dict(tx.rows(select(table.c.id, table.c.record).where(tx.among(table.c.id, ids))))
+        large = dict(session.rows(select(table.c.id, table.c.record).where(among(table.c.id, ids))))
     return [(key, record or large[job_id]) for key, record, job_id, _ in rows]
 
 

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, text
 from afterwork.model.errors import Conflict, InvalidInput
 from afterwork.store import migrations
 from afterwork.store.database import Database
-from afterwork.store.transaction import Plan, Step, run_plan
+from afterwork.store.session import Plan, Session, Step
 
 _T = TypeVar("_T")
 
@@ -29,7 +29,7 @@ def run(database: Database, connection: Any, plan: Plan[_T]) -> _T:
         if hasattr(connection, "get_bind"):  # a Session
             connection = connection.connection()
         if isinstance(connection, Connection):
-            return run_plan(_checked(database, connection.dialect.name, plan), connection)
+            return Session(connection).run(_checked(database, connection.dialect.name, plan))
     plan = _checked(database, _backend(connection), plan)
     cursor, rows = _tuple_cursor(connection), None
     try:
@@ -67,15 +67,13 @@ def _checked(database: Database, backend: str, plan: Plan[_T]) -> Plan[_T]:
         path = (yield text("PRAGMA database_list"), None)[0][2]
         if os.path.realpath(path) != os.path.realpath(str(dialect.url.database)):
             raise InvalidInput(f"The connection is to {path or 'memory'}, but the queue is in {database.label}.")
-    identity = database.known_identity
-    if identity is None:
-        identity = yield from migrations.read_identity(dialect)
-        if identity is None and backend == "sqlite":
-            yield from migrations.first_schema(dialect, "queue")
-            identity = yield from migrations.read_identity(dialect)
-        identity = migrations.require_current(identity, database.label)
-        if backend != "sqlite":  # where the caller may yet roll the new tables back
-            database.known_identity = identity
+    if (identity := database.fresh_identity) is None:
+        found = yield from migrations.read_identity(dialect)
+        if database.migrates_itself(found):
+            yield from migrations.upgrade(dialect, "queue", database.label)
+            found = yield from migrations.read_identity(dialect)
+        # On SQLite the caller may yet roll a migration back, so nothing is remembered.
+        identity = migrations.require_current(found, database.label) if backend == "sqlite" else database.accept(found)
     if identity.role != "queue":
         raise Conflict(f"{database.label} is an archive database, so it refuses to enqueue.")
     return (yield from plan)

@@ -8,7 +8,8 @@ import msgspec
 from sqlalchemy import ColumnElement, bindparam, delete, func, select, update
 
 from afterwork.model.ids import LOWEST_ID
-from afterwork.model.job import LOCAL, SCHEDULES_QUEUE
+from afterwork.model.job import LOCAL
+from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Locator, Segment, SegmentIndex
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
@@ -61,8 +62,8 @@ def mark_removed(tx: Tx, header: Segment, ids: Sequence[str]) -> None:
     tx.execute(update(segments).where(segments.c.id == header.id).values(values | {"version": header.version + 1}))
 
 
-def set_value_bloom(tx: Tx, segment_id: str, sieve: bytes) -> None:
-    tx.execute(update(segments).where(segments.c.id == segment_id).values(value_sieve=sieve))
+def set_value_bloom(tx: Tx, segment_id: str, bloom: bytes) -> None:
+    tx.execute(update(segments).where(segments.c.id == segment_id).values(value_bloom=bloom))
 
 
 def lock(tx: Tx, ids: Iterable[str]) -> dict[str, Segment]:
@@ -101,7 +102,7 @@ def pages(
     where += [] if archived_until is None else [column.archived_min <= archived_until]
     where += [] if all_archived_until is None else [column.archived_at <= all_archived_until]
     where += [column.jobs < smaller_than[0], column.original_bytes < smaller_than[1]] if smaller_than else []
-    where += [column.value_sieve.is_(None)] if without_value_bloom else []
+    where += [column.value_bloom.is_(None)] if without_value_bloom else []
     query = select(*HEADER).where(*where).order_by(column.id).limit(_PAGE)
     while rows := database.read(lambda tx: tx.rows(query.where(column.id > after))):  # noqa: B023
         yield [to_segment(row) for row in rows]
@@ -125,8 +126,8 @@ def small_objects(tx: Tx, tier: str, prefix: str, below: int) -> list[tuple[str,
 def index_of(tx: Tx, segment_id: str) -> SegmentIndex | None:
     query = select(*[locators.c[name] for name in Locator._fields]).where(locators.c.segment_id == segment_id)
     places = sorted(Locator(*row) for row in tx.rows(query))
-    sieves = tx.rows(select(segments.c.tag_sieve, segments.c.value_sieve).where(segments.c.id == segment_id))
-    return SegmentIndex(places, *sieves[0]) if sieves else None
+    blooms = tx.rows(select(segments.c.tag_bloom, segments.c.value_bloom).where(segments.c.id == segment_id))
+    return SegmentIndex(places, *blooms[0]) if blooms else None
 
 
 def totals(tx: Tx, *, with_schedules: bool = False) -> list[Totals]:
@@ -137,7 +138,7 @@ def totals(tx: Tx, *, with_schedules: bool = False) -> list[Totals]:
     return [
         Totals(*row[:3], *map(int, row[3:]))
         for row in tx.rows(query.group_by(*group))
-        if with_schedules or row.queue != SCHEDULES_QUEUE
+        if with_schedules or not is_schedules(row.queue)
     ]
 
 

@@ -13,7 +13,7 @@ from afterwork.store.transaction import Tx
 
 PROMOTION_BATCH = 5000
 
-_UNCLAIMED: dict[str, Any] = dict.fromkeys(("token", "claimed_at", "lease_until", "worker"))
+_UNCLAIMED: dict[str, Any] = dict.fromkeys(("claim_token", "claimed_at", "lease_until", "worker"))
 _READY = jobs.c.state == int(State.READY)
 _CLAIMED = jobs.c.state == int(State.CLAIMED)
 _NEXT_DUE = select(jobs.c.due_at).where(jobs.c.due_at.is_not(None)).order_by(jobs.c.due_at).limit(1)
@@ -50,7 +50,7 @@ class ClaimQueries:
             and_(_READY, jobs.c.queue == bindparam("in_queue"), turns, self._runnable),
             {
                 "state": int(State.CLAIMED),
-                "token": bindparam("new_token"),
+                "claim_token": bindparam("new_token"),
                 "worker": bindparam("by_worker"),
                 "claimed_at": bindparam("at"),
                 "lease_until": dialect.now + bindparam("lease", type_=BigInteger),
@@ -124,7 +124,7 @@ def claimed_in(tx: Tx, queue: str) -> int:
 
 def owners(tx: Tx, ids: Iterable[str], *, lock: bool = False) -> dict[tuple[str, int], bool]:
     """Maps each claimed job's id and token to whether it is to be cancelled."""
-    query = select(jobs.c.id, jobs.c.token, jobs.c.cancel_requested).where(tx.among(jobs.c.id, ids))
+    query = select(jobs.c.id, jobs.c.claim_token, jobs.c.cancel_requested).where(tx.among(jobs.c.id, ids))
     query = tx.dialect.by_id(query).order_by(jobs.c.id)
     rows = tx.rows(query.with_for_update() if lock else query)
     return {(job_id, token): bool(cancel) for job_id, token, cancel in rows}
@@ -132,7 +132,7 @@ def owners(tx: Tx, ids: Iterable[str], *, lock: bool = False) -> dict[tuple[str,
 
 def renew(tx: Tx, claimed: Collection[tuple[str, int]], lease: int) -> None:
     """Passes over locked rows, which no rescuer can take either, so that one of them holds up no other."""
-    query = select(jobs.c.id, jobs.c.token).where(tx.among(jobs.c.id, [job_id for job_id, _ in claimed]))
+    query = select(jobs.c.id, jobs.c.claim_token).where(tx.among(jobs.c.id, [job_id for job_id, _ in claimed]))
     rows = tx.rows(tx.dialect.by_id(query).with_for_update(skip_locked=True))
     _update(tx, [job_id for job_id, token in rows if (job_id, token) in claimed], lease_until=tx.dialect.now + lease)
 
@@ -162,7 +162,7 @@ def lapsed_ids(tx: Tx, clock_offset: int, limit: int) -> list[str]:
 
 
 def lock_lapsed(tx: Tx, ids: Iterable[str], clock_offset: int) -> list[Lapsed]:
-    query = select(jobs.c.record, jobs.c.token, jobs.c.worker, jobs.c.claimed_at, jobs.c.turn)
+    query = select(jobs.c.record, jobs.c.claim_token, jobs.c.worker, jobs.c.claimed_at, jobs.c.turn)
     query = tx.dialect.by_id(query.where(tx.among(jobs.c.id, ids), _lapsed(tx, clock_offset)))
     return [
         Lapsed(decode_record(record), token, worker, claimed_at, turn == SUSPECT_TURN)

@@ -18,11 +18,14 @@ from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
 from afterwork.store.dialects.base import Mode
 from afterwork.store.migrations import Identity, Role
-from afterwork.store.transaction import Tx, run_plan
+from afterwork.store.transaction import Tx
 from afterwork.store.urls import describe, parse_url
 
 _T = TypeVar("_T")
 
+# In seconds: how long a process trusts the version that it read, and how long `migrate` lets older workers stop.
+VERSION_CHECK = 5.0
+_WORKERS_STOP = 60.0
 _DEADLOCK_RETRIES = 20
 # A connection idle for longer is pinged first, so that a restarted server fails no request.
 _TRUSTED_IDLE = 0.5
@@ -32,14 +35,17 @@ _inherited_pools: list[object] = []
 
 
 class Database:
-    def __init__(self, url: str, clock: Clock, *, set_up_sqlite: bool = True) -> None:
+    def __init__(self, url: str, clock: Clock, role: Role = "queue") -> None:
         parsed = parse_url(url)
         self.label = describe(parsed)
         self.clock = clock
         self.dialect = dialect_for(parsed)
         self.engine = self.dialect.create_engine()
-        self.known_identity: Identity | None = None
-        self._sets_itself_up = set_up_sqlite and self.dialect.name == "sqlite"
+        self._role = role
+        self._identity: Identity | None = None
+        self._checked_at = 0.0
+        # A worker checks the version itself, and must still write its outcomes once it has found itself too old.
+        self.workers: set[str] = set()
         event.listen(self.engine, "checkin", _note_idle)
         event.listen(self.engine, "checkout", self._ping_if_idle)
         _open.add(self)
@@ -55,13 +61,13 @@ class Database:
     def snapshot(self, work: Callable[[Tx], _T]) -> _T:
         return self._run_when_ready(work, "snapshot")
 
-    def write(self, work: Callable[[Tx], _T], *, repeatable: bool = True) -> _T:
+    def write(self, work: Callable[[Tx], _T]) -> _T:
         """One transaction. After a deadlock `work` runs again, so it must keep no state of its own."""
         for attempt in count(1):
             try:
                 return self._run_when_ready(work, "write")
             except DatabaseBusy:
-                if attempt == _DEADLOCK_RETRIES or not repeatable:
+                if attempt == _DEADLOCK_RETRIES:
                     raise
                 time.sleep(random.uniform(0, 0.005 * attempt))
         raise AssertionError
@@ -72,13 +78,29 @@ class Database:
 
     @property
     def identity(self) -> Identity:
-        if self.known_identity is None:
+        return self.fresh_identity or self.check_version()
+
+    @property
+    def fresh_identity(self) -> Identity | None:
+        return self._identity if self.workers or time.monotonic() - self._checked_at < VERSION_CHECK else None
+
+    def check_version(self) -> Identity:
+        """Raises unless this release may use the database. A SQLite file is migrated first, if need be."""
+        found = self.stored_identity()
+        if self.migrates_itself(found):
+            self._apply_migrations("queue")
             found = self.stored_identity()
-            if found is None and self._sets_itself_up:
-                self.migrate("queue")
-                found = self.stored_identity()
-            self.known_identity = migrations.require_current(found, self.label)
-        return self.known_identity
+        return self.accept(found)
+
+    def migrates_itself(self, found: Identity | None) -> bool:
+        # A tier's file that is not there may be on a disk that is not mounted.
+        return self.dialect.name == "sqlite" and (
+            found.version < migrations.VERSION if found else self._role == "queue"
+        )
+
+    def accept(self, found: Identity | None) -> Identity:
+        self._identity, self._checked_at = migrations.require_current(found, self.label), time.monotonic()
+        return self._identity
 
     def require_queue(self, action: str) -> None:
         if self.identity.role != "queue":
@@ -87,16 +109,23 @@ class Database:
     def stored_identity(self) -> Identity | None:
         if not self.dialect.exists():
             return None
-        return self._run(lambda tx: run_plan(migrations.read_identity(tx.dialect), tx.connection), None)
+        return self._run(lambda tx: tx.run(migrations.read_identity(tx.dialect)), None)
 
     def missing_migrations(self) -> int:
         identity = self.stored_identity()
         migrations.refuse_newer(identity, self.label)
-        return migrations.VERSION - (identity.version if identity else 0)
+        return max(0, migrations.VERSION - (identity.version if identity else 0))
 
     def migrate(self, role: Role) -> int:
         """Applies the missing migrations, and returns how many there were."""
-        return self._run(lambda tx: migrations.migrate(tx, role, self.label), "write")
+        if self._run(lambda tx: tx.run(migrations.announce(tx.dialect)), "write"):
+            time.sleep(VERSION_CHECK)
+            deadline = time.monotonic() + _WORKERS_STOP
+            while time.monotonic() < deadline and self._run(
+                lambda tx: tx.run(migrations.outdated_workers(tx.dialect)), None
+            ):
+                time.sleep(0.1)
+        return self._apply_migrations(role)
 
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
         """Calls `wake` whenever there may be new work, until stopped."""
@@ -117,9 +146,12 @@ class Database:
             return kind(f"Cannot reach {self.label}: {cause}.")
         return kind(f"{self.label} refused a statement: {cause}.")
 
+    def _apply_migrations(self, role: Role) -> int:
+        return self._run(lambda tx: migrations.migrate(tx, role, self.label), "write")
+
     def _run_when_ready(self, work: Callable[[Tx], _T], mode: Mode | None) -> _T:
-        if self.known_identity is None:
-            self.known_identity = self.identity
+        if self.fresh_identity is None:
+            self.check_version()
         return self._run(work, mode)
 
     def _run(self, work: Callable[[Tx], _T], mode: Mode | None) -> _T:

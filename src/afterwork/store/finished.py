@@ -16,14 +16,7 @@ _COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_i
 
 
 def add(tx: Tx, records: Iterable[Record]) -> None:
-    add_rows(tx, to_rows(records))
-
-
-def to_rows(records: Iterable[Record]) -> list[tuple[Any, ...]]:
-    return [(r.id, r.created_at, r.finished_at, r.queue, r.status, r.task, r.key_id, encode_record(r)) for r in records]
-
-
-def add_rows(tx: Tx, rows: list[tuple[Any, ...]]) -> None:
+    rows = [(r.id, r.created_at, r.finished_at, r.queue, r.status, r.task, r.key_id, encode_record(r)) for r in records]
     if rows:
         tx.insert(finished, _COLUMNS, rows)
 

@@ -35,6 +35,7 @@ def bump_epoch(tx: Tx) -> None:
 
 
 def read_holds(tx: Tx) -> list[StoredHold]:
+    """A filter key from a newer release is left out, which can only make a hold cover more."""
     return [
         StoredHold(row.id, msgspec.json.decode(row.filter, type=Filter), row.reason, row.actor, row.created_at)
         for row in tx.rows(select(holds).order_by(holds.c.id))

@@ -9,8 +9,9 @@ from sqlalchemy import func, insert, select, update
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.record import Record, decode_record, encode_record
 from afterwork.store.dialects.base import Dialect
+from afterwork.store.session import Plan
 from afterwork.store.tables import State, jobs, jobs_by_turn
-from afterwork.store.transaction import Plan, Tx
+from afterwork.store.transaction import Tx
 
 # A job's turn orders its queue: priority in the high bits, and the time it became due in the rest.
 TIME_BITS = 52

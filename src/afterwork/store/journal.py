@@ -1,4 +1,4 @@
-"""The journal: one row for each operation that moved, revived or destroyed jobs. It is never pruned."""
+"""The journal: one row for each operation of a person or a pass. It is never pruned."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,8 @@ from afterwork.store.transaction import Tx
 
 ACTIONS = (
     *("archive", "move", "restore", "retry", "import", "rekey", "reconcile"),
-    *("purge", "delete", "drop", "erase", "redact", "forget", "hold", "release", "floor"),
+    *("purge", "delete", "drop", "erase", "redact", "forget", "hold", "release", "floor", "spare"),
+    *("enqueue", "cancel", "pause", "resume", "limit", "schedule", "unschedule", "migrate"),
 )
 
 

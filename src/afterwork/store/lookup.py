@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import BigInteger, ColumnElement, Integer, Table, and_, cast, false, func, literal, or_, select, true
 
-from afterwork.archive.format.bloom import Probe, tag_probes, value_probes
 from afterwork.model.filter import Filter
 from afterwork.model.ids import hour_range, id_fingerprints
-from afterwork.model.job import SCHEDULES_QUEUE, Outcome, Status
+from afterwork.model.job import Outcome, Status
 from afterwork.model.record import AttemptRecord, Record, decode_record
-from afterwork.model.segment import Segment
+from afterwork.model.schedule import is_schedules
+from afterwork.model.segment import Probe, Probes, Segment
 from afterwork.store import catalog
 from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bounded
 from afterwork.store.tables import State, erased, finished, jobs, locators, segments
@@ -38,12 +38,14 @@ class Page(NamedTuple):
     edge: str | None
 
 
-def read_page(tx: Tx, wanted: Filter, cursor: str, *, descending: bool, row_limit: int, with_schedules: bool) -> Page:
+def read_page(
+    tx: Tx, wanted: Filter, probes: Probes, cursor: str, *, descending: bool, row_limit: int, with_schedules: bool
+) -> Page:
     pieces: list[Piece] = []
     rows: list[tuple[Record, bytes]] = []
     edge = None
     if wanted.archived is not False:
-        where = _segment_conditions(tx, wanted, with_schedules)
+        where = _segment_conditions(tx, wanted, probes, with_schedules)
         pieces, edge = _pieces(tx, where, cursor, descending, min(row_limit, _LOCATORS_PER_PAGE))
     if wanted.archived is not True:
         for table in (finished, jobs):
@@ -54,7 +56,8 @@ def read_page(tx: Tx, wanted: Filter, cursor: str, *, descending: bool, row_limi
             if edge is not None:
                 where.append(key >= edge if descending else key <= edge)
             query = select_bounded(table, key).where(*where).order_by(key.desc() if descending else key)
-            found = read_bounded(tx, table, tx.rows((tx.dialect.by_id(query) if by_id else query).limit(row_limit)))
+            query = (tx.dialect.by_id(query) if by_id else query).limit(row_limit)
+            found = read_bounded(tx, tx.among, table, tx.rows(query))
             if len(found) == row_limit or is_cut_short([line for _, line in found]):
                 edge = found[-1][0]
             rows += _decode(tx, table, [line for _, line in found])
@@ -85,9 +88,9 @@ def segments_by_id(tx: Tx, ids: Sequence[str]) -> list[Segment]:
     return [catalog.to_segment(row) for row in tx.rows(query)] if candidates else []
 
 
-def may_match(tx: Tx, wanted: Filter, segment_ids: Iterable[str]) -> list[str]:
+def may_match(tx: Tx, wanted: Filter, probes: Probes, segment_ids: Iterable[str]) -> list[str]:
     """Those of the segments that the catalog cannot rule out."""
-    where = _segment_conditions(tx, wanted, with_schedules=True)
+    where = _segment_conditions(tx, wanted, probes, with_schedules=True)
     return tx.column(select(segments.c.id).where(tx.among(segments.c.id, segment_ids), *where))
 
 
@@ -140,31 +143,31 @@ def _pieces(
 def _queue_conditions(queue: Any, wanted: Filter, with_schedules: bool) -> list[ColumnElement[bool]]:
     if wanted.queue is not None:
         return [queue == wanted.queue]
-    return [] if with_schedules else [queue != SCHEDULES_QUEUE]
+    return [] if with_schedules else [~is_schedules(queue)]
 
 
 def _time_conditions(low: Any, high: Any, after: int | None, before: int | None) -> list[ColumnElement[bool]]:
     return ([] if after is None else [high >= after]) + ([] if before is None else [low < before])
 
 
-def _segment_conditions(tx: Tx, wanted: Filter, with_schedules: bool) -> list[ColumnElement[bool]]:
+def _segment_conditions(tx: Tx, wanted: Filter, probes: Probes, with_schedules: bool) -> list[ColumnElement[bool]]:
     column = segments.c
     return [
         *_queue_conditions(column.queue, wanted, with_schedules),
         *([column.status.in_(wanted.status)] if wanted.status else []),
         *_time_conditions(column.created_min, column.created_max, wanted.created_after, wanted.created_before),
         *_time_conditions(column.finished_min, column.finished_max, wanted.finished_after, wanted.finished_before),
-        *[_passes(tx, column.tag_sieve, tag_probes(tag)) for tag in wanted.tag],
+        _passes(tx, column.tag_bloom, probes.tags),
         *[
-            or_(column.value_sieve.is_(None), *[_passes(tx, column.value_sieve, value_probes(one)) for one in group])
-            for group in wanted.value_needles()
+            or_(column.value_bloom.is_(None), *[_passes(tx, column.value_bloom, one) for one in group])
+            for group in probes.values
         ],
     ]
 
 
-def _passes(tx: Tx, sieve: Any, probes: list[Probe]) -> ColumnElement[bool]:
+def _passes(tx: Tx, bloom: Any, probes: list[Probe]) -> ColumnElement[bool]:
     def byte_at(place: int) -> Any:
-        return func.substr(sieve, cast(literal(place, BigInteger) % func.length(sieve) + 1, Integer), 1)
+        return func.substr(bloom, cast(literal(place, BigInteger) % func.length(bloom) + 1, Integer), 1)
 
     return and_(true(), *[tx.dialect.contains(passing, byte_at(place)) for place, passing in probes])
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import msgspec
 from sqlalchemy import delete, func, select, update
 
 from afterwork.model.schedule import Definition
@@ -39,7 +38,7 @@ def lock(tx: Tx, name: str) -> Row | None:
 
 
 def put(tx: Tx, row: Row, *, replace: bool = True) -> None:
-    values = {"definition": msgspec.json.encode(row.definition), "next_at": row.next_at, "terminated": row.terminated}
+    values = {"definition": row.definition.encode(), "next_at": row.next_at, "terminated": row.terminated}
     statement = tx.dialect.upsert(schedules, replace=tuple(values) if replace else ())
     tx.execute(statement, {"name": row.definition.name, **values})
 
@@ -53,4 +52,4 @@ def remove(tx: Tx, name: str) -> None:
 
 
 def _decode(definition: bytes, next_at: int, terminated: str | None) -> Row:
-    return Row(msgspec.json.decode(definition, type=Definition), next_at, terminated)
+    return Row(Definition.decode(definition), next_at, terminated)

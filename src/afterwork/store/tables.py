@@ -1,10 +1,10 @@
-"""The schema. Times are microseconds since 1970, UTC; docs/reference/formats.md explains each column."""
+"""The tables as queries see them. `migrations` makes them, and docs/reference/formats.md explains them."""
 
 from enum import IntEnum
 from typing import Any
 
 from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, SmallInteger, String, Table, Text
-from sqlalchemy.dialects import mysql, postgresql
+from sqlalchemy.dialects import postgresql
 
 from afterwork.model.text import MAX_NAME_LENGTH, MAX_QUEUE_LENGTH
 
@@ -15,26 +15,17 @@ class State(IntEnum):
     CLAIMED = 2
 
 
-ID = (
-    String(36)
-    .with_variant(postgresql.UUID(as_uuid=False), "postgresql")
-    .with_variant(mysql.CHAR(36, charset="ascii", collation="ascii_bin"), "mysql")
-)
-BYTES = LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")
-TEXT = Text().with_variant(mysql.LONGTEXT(), "mysql")
+ID = String(36).with_variant(postgresql.UUID(as_uuid=False), "postgresql")
+BYTES = LargeBinary()
+TEXT = Text()
 
 metadata = MetaData()
 
 
-def _text(length: int) -> String:
-    # Byte order is the fastest to compare, and no upgrade of a locale can reorder an index.
-    return String(length).with_variant(String(length, collation="C"), "postgresql")
-
-
-QUEUE = _text(MAX_QUEUE_LENGTH)
-NAME = _text(MAX_NAME_LENGTH)
-WORD = _text(32)
-OBJECT = _text(1500)
+QUEUE = String(MAX_QUEUE_LENGTH)
+NAME = String(MAX_NAME_LENGTH)
+WORD = String(32)
+OBJECT = String(1500)
 
 
 def _key(name: str, kind: Any) -> Column[Any]:
@@ -46,17 +37,7 @@ def _columns(*, nullable: bool = False, **kinds: Any) -> list[Column[Any]]:
 
 
 def _table(name: str, *columns: Column[Any]) -> Table:
-    mysql_options: dict[str, Any] = {
-        "mysql_engine": "InnoDB",
-        "mysql_charset": "utf8mb4",
-        "mysql_collate": "utf8mb4_bin",
-    }
-    return Table(f"afterwork_{name}", metadata, *columns, **mysql_options)
-
-
-def _index_where_set(name: str, column: Column[Any], unique: bool = False) -> Index:
-    is_set = column.is_not(None)
-    return Index(name, column, unique=unique, postgresql_where=is_set, sqlite_where=is_set)
+    return Table(f"afterwork_{name}", metadata, *columns)
 
 
 meta = _table("meta", _key("name", WORD), *_columns(value=TEXT))
@@ -66,16 +47,14 @@ jobs = _table(
     _key("id", ID),
     *_columns(turn=BigInteger, created_at=BigInteger, state=SmallInteger, queue=QUEUE, task=NAME),
     *_columns(nullable=True, due_at=BigInteger, key_id=WORD, unique_key=WORD),
-    # These mean something only while the job is claimed. Their defaults keep room for the values, because a
-    # row that grows when it is claimed splits its page on SQLite and MySQL.
-    *[Column(name, BigInteger, server_default=str(-(1 << 62))) for name in ("token", "claimed_at", "lease_until")],
-    Column("worker", NAME, server_default=" " * 48),
+    # These mean something only while the job is claimed.
+    *_columns(nullable=True, claim_token=BigInteger, claimed_at=BigInteger, lease_until=BigInteger, worker=NAME),
     *_columns(nullable=True, cancel_requested=SmallInteger),
     *_columns(record=BYTES),
 )
 jobs_by_turn = Index("afterwork_jobs_turn", jobs.c.state, jobs.c.queue, jobs.c.turn)
-jobs_by_due = _index_where_set("afterwork_jobs_due", jobs.c.due_at)
-_index_where_set("afterwork_jobs_unique", jobs.c.unique_key, unique=True)
+jobs_by_due = Index("afterwork_jobs_due", jobs.c.due_at)
+Index("afterwork_jobs_unique", jobs.c.unique_key, unique=True)
 
 finished = _table(
     "finished",
@@ -92,14 +71,14 @@ segments = _table(
     *_columns(format=SmallInteger, queue=QUEUE, status=WORD, jobs=Integer),
     *_columns(created_min=BigInteger, created_max=BigInteger, finished_min=BigInteger, finished_max=BigInteger),
     *_columns(archived_min=BigInteger, archived_at=BigInteger, reason=WORD, archived_by=NAME),
-    *_columns(original_bytes=BigInteger, stored_bytes=BigInteger, codec=WORD, checksum=_text(64)),
+    *_columns(original_bytes=BigInteger, stored_bytes=BigInteger, codec=WORD, checksum=String(64)),
     *_columns(encrypted=Integer, tier=NAME, object=OBJECT, part=Integer, version=Integer),
     *_columns(nullable=True, removed=TEXT),
     # Last, because SQLite reads through a large value to reach the columns after it.
-    *_columns(tag_sieve=BYTES),
-    *_columns(nullable=True, value_sieve=BYTES),
+    *_columns(tag_bloom=BYTES),
+    *_columns(nullable=True, value_bloom=BYTES),
 )
-Index("afterwork_segments_object", segments.c.object, mysql_length=255)
+Index("afterwork_segments_object", segments.c.object)
 
 locators = _table("locators", _key("low_id", ID), _key("segment_id", ID), *_columns(high_id=ID, fingerprints=BYTES))
 Index("afterwork_locators_segment", locators.c.segment_id)

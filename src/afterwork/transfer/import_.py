@@ -8,13 +8,12 @@ from typing import IO
 
 import msgspec
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp, reseal_all, store_locally
 from afterwork.archive.query.get import get_jobs
 from afterwork.archive.query.search import BATCH_JOBS
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import InvalidInput, UnsupportedFormat
-from afterwork.model.record import Record, encode_record
+from afterwork.model.record import Record
 from afterwork.model.results import ImportResult, OnProgress
 from afterwork.model.segment import BATCH_BYTES
 from afterwork.store import finished, journal, lookup, meta
@@ -29,12 +28,9 @@ _decode_batch = msgspec.json.Decoder(list[_Entry]).decode
 
 
 class Import:
-    def __init__(
-        self, context: Context, tiers: Tiers, path: str | os.PathLike[str], options: ImportOptions, by: str
-    ) -> None:
+    def __init__(self, context: ArchiveContext, path: str | os.PathLike[str], options: ImportOptions, by: str) -> None:
         context.db.require_queue("import")
         self._context = context
-        self._tiers = tiers
         self._path = Path(path)
         self._columns = Columns(options.columns)
         self._parser = Parser(options, context.settings.max_payload_size)
@@ -77,7 +73,7 @@ class Import:
                 if entry is None:
                     result.unfinished += 1
                     continue
-                line = encode_record(entry[0])
+                line = msgspec.json.encode(entry[0])
                 if seen.setdefault(entry[0].id, hash(line)) != hash(line):
                     raise InvalidInput("An earlier row has the same id, but other contents.")
             except InvalidInput as error:
@@ -94,7 +90,7 @@ class Import:
         if not dry_run:
             meta.lock_for_adding_history(tx)
         by_id = {record.id: (record, stamp) for record, stamp in batch}
-        present = get_jobs(self._context, self._tiers, list(by_id))
+        present = get_jobs(self._context, list(by_id))
         # Read second, so that a job erased meanwhile is in at least one of the two.
         erased = lookup.erased_among(tx, list(by_id))
         new = [entry for job_id, entry in by_id.items() if job_id not in present and job_id not in erased]

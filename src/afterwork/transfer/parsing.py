@@ -80,7 +80,7 @@ class Parser:
         }
         try:
             record, stamp = unflatten(values | {"status": status, "id": parse_id(values["id"])})
-        except msgspec.ValidationError as error:
+        except msgspec.DecodeError as error:
             raise InvalidInput(f"{error}.") from None
         if not bytes(record.payload).startswith(b'"' if record.key_id else b"{"):
             raise InvalidInput("payload must be a JSON object, or encrypted text.")

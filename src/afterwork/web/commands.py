@@ -4,22 +4,15 @@ import re
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
 from afterwork.app import App
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model import results
 from afterwork.model.results import OnProgress
-from afterwork.web.filters import FilterBody
+from afterwork.web.bodies import Body, Config, FilterBody, Policy
 
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.IGNORECASE)
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    def given(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set}
 
 
 class Command(Body):
@@ -28,27 +21,6 @@ class Command(Body):
 
     @abstractmethod
     def run(self, app: App, by: str, on_progress: OnProgress) -> Any: ...
-
-
-class Policy(Body):
-    """Ages such as "7d"; null or "never" archives none. A key that is left out comes from the configuration."""
-
-    archive_after: str | None = Field(default=None, examples=["30d"])
-    completed_after: str | None = None
-    failed_after: str | None = None
-    dead_after: str | None = None
-    timed_out_after: str | None = None
-    cancelled_after: str | None = None
-    delete_after: str | None = Field(default=None, description="Checked but unused, since a run never deletes.")
-    batch_size: int | None = None
-    compress: bool | None = None
-    enabled: bool | None = None
-
-
-class Config(Body):
-    compression: str | None = Field(default=None, examples=["zstd"])
-    compression_level: int | None = None
-    verify_compression: bool | None = None
 
 
 class ArchiveCommand(Command):
@@ -110,7 +82,7 @@ class CancelCommand(Command):
     filter: FilterBody
 
     def run(self, app: App, by: str, on_progress: OnProgress) -> results.CancelResult:
-        return app.jobs.cancel_matching(dry_run=self.dry_run, **self.filter.as_keys())
+        return app.jobs.cancel_matching(dry_run=self.dry_run, by=by, **self.filter.as_keys())
 
 
 class EraseCommand(Command):

@@ -57,9 +57,7 @@ class Run:
             operation.result = {key: _in_seconds(value) for key, value in result.items()}
             if result.get("errors"):
                 self.http_status, operation.error = 503, " ".join(result["errors"])
-            if not operation.dry_run:
-                level, end = ("error", "did part of") if operation.error else ("info", "finished")
-                app.monitor.log(level, "api", f"{operation.by} {end} a bulk {operation.kind}.")
+                app.monitor.log("error", "api", f"A bulk {operation.kind} failed in part.")
         except Exception as error:
             self.http_status, operation.error, _ = problem_of(error)
             if self.http_status >= 500:

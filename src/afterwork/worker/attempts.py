@@ -19,6 +19,7 @@ from afterwork.model.text import storable
 from afterwork.model.values import encode_value
 from afterwork.queue import tracing
 from afterwork.queue.backoff import Backoff, Retry
+from afterwork.queue.lifecycle import add_attempt
 from afterwork.worker.running_job import RunningJob, current
 
 Hook = Callable[[RunningJob], AbstractContextManager[Any]]
@@ -88,35 +89,20 @@ class Attempts:
         """The record to store: finished, or pending again."""
         record, outcome = job.record, ending.outcome
         attempt = AttemptRecord(len(record.attempts) + 1, job.claim.worker, started_at, now, outcome)
-        if job.logs:
-            attempt.logs = tuple(job.logs)
-        if outcome == "completed":
-            record.status, record.finished_at = outcome, now
-            if ending.result:
-                record.result = Raw(ending.result)
-        else:
-            attempt.error, attempt.traceback = ending.error, ending.traceback
-            self._retry_or_end(job, ending, now)
-            if record.finished_at is None and _history_size(record) > MAX_HISTORY:
-                attempt.error, attempt.traceback, attempt.logs = storable(ending.error or "", _SHORT_ERROR), None, ()
-        record.attempts += (attempt,)
-        return self._context.keyring.encrypt(record) if job.stored.key_id else record
+        attempt.error, attempt.traceback, attempt.logs = ending.error, ending.traceback, tuple(job.logs or ())
+        if ending.result:
+            record.result = Raw(ending.result)
+        counts = outcome in ("failed", "timed_out")
 
-    def _retry_or_end(self, job: RunningJob, ending: Ending, now: int) -> None:
-        record = job.record
-        if ending.outcome in ("interrupted", "lost"):
-            return
-        record.spent += ending.outcome != "cancelled"
-        if ending.outcome == "cancelled":
-            record.status = "cancelled"
-        elif not ending.retry:
-            record.status = "failed"
-        elif record.spent >= record.max_attempts:
-            record.status = "timed_out" if ending.outcome == "timed_out" else "dead"
-        else:
-            record.run_at = now + (_backoff(job) if ending.retry_after is None else ending.retry_after)
-            return
-        record.finished_at = now
+        def next_run() -> int | None:
+            if _history_size(record) > MAX_HISTORY:
+                attempt.error, attempt.traceback, attempt.logs = storable(ending.error or "", _SHORT_ERROR), None, ()
+            return (
+                now + (_backoff(job) if ending.retry_after is None else ending.retry_after) if counts else record.run_at
+            )
+
+        add_attempt(record, attempt, counts=counts, may_retry=ending.retry, next_run=next_run)
+        return self._context.keyring.encrypt(record) if job.stored.key_id else record
 
     def _around(self, job: RunningJob) -> ExitStack:
         with ExitStack() as stack:

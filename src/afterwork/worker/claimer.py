@@ -1,6 +1,5 @@
 """Claims jobs: enough to fill the free slots, and more only while jobs are short."""
 
-import heapq
 import logging
 import secrets
 import time
@@ -14,9 +13,9 @@ from afterwork.model.record import decode_record
 from afterwork.queue.task import Task
 from afterwork.store import claims
 from afterwork.store.bounded_reads import is_cut_short, next_limit
-from afterwork.store.claims import ClaimQueries, Head
-from afterwork.store.jobs import LAST_TURN, SUSPECT_TURN, TIME_BITS
+from afterwork.store.claims import ClaimQueries
 from afterwork.store.transaction import Tx
+from afterwork.worker.claim_plan import ClaimPlan, Step
 from afterwork.worker.limits import Allowance
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import Claim, RunningJob
@@ -29,8 +28,8 @@ _POLL = 1.0
 _LIMITED_POLL = 0.05
 # Behind an old snapshot a read_heads wades through dead rows. Past this cost, claims go on from where
 # they were, and surveys get a fixed share of the time.
-_CHEAP_SURVEY = 0.003
-_SURVEY_SHARE = 1 / 20
+_CHEAP_READ = 0.003
+_READ_SHARE = 1 / 20
 _REPORT_INTERVAL = 60
 
 
@@ -53,12 +52,9 @@ class Claimer:
         self._on_jobs = on_jobs
         self._on_drained = on_drained
         self._task_count = -1
-        self._wait = _POLL  # how long this round may sleep; each step may shorten it
-        self._heads: list[Head] = []
-        self._continued: set[str] = set()  # queues whose head is where the last claim ended
-        self._known_until = LAST_TURN  # past this turn, a queue may have jobs that no head shows
+        self._plan = ClaimPlan()
         self._next_due: int | None = None
-        self._surveyed_at = self._survey_cost = self._reported_at = float("-inf")
+        self._read_at = self._read_cost = self._reported_at = float("-inf")
         self._finishes: deque[tuple[float, int]] = deque([(0.0, 0)])
         self._claim_limit = _LARGEST_CLAIM
         self._reported: set[tuple[str, str | None]] = set()
@@ -67,18 +63,16 @@ class Claimer:
         wanted = self._wanted()
         if wanted <= 0:
             return _POLL
-        self._wait = _POLL
-        self._survey_if_due()
-        claimed = 0
-        while self._heads and claimed < wanted:
-            claimed += self._claim_next(min(wanted - claimed, self._claim_limit))
-        if claimed and self._heads:
-            return 0
+        fresh, claimed = self._read_heads_if_due(), 0
+        while claimed < wanted and (step := self._plan.next_step(time.monotonic())):
+            claimed += self._claim(step, 1 if step.is_suspect else min(wanted - claimed, self._claim_limit))
+        wait = min(_POLL if fresh else 0, self._plan.next_try - time.monotonic())
         if not claimed and not self._state.claims:
             self._on_idle()
+            wait = min(wait, _LIMITED_POLL) if self._options.drain else wait
         if self._next_due is not None:
-            self._wait = min(self._wait, max(0.001, (self._next_due - self._context.clock.micros()) / SECOND))
-        return self._wait
+            wait = min(wait, max(0.001, (self._next_due - self._context.clock.micros()) / SECOND))
+        return max(0, wait)
 
     def _wanted(self) -> int:
         state, now = self._state, time.monotonic()
@@ -90,87 +84,70 @@ class Claimer:
         wanted = self._options.concurrency + ahead - len(state.running) - len(state.waiting) - backlog
         return min(wanted, _LARGEST_CLAIM) if wanted >= ahead // 2 else 0
 
-    def _survey_if_due(self) -> None:
+    def _read_heads_if_due(self) -> bool:
         if self._task_count != len(self._tasks):
             self._task_count = len(self._tasks)
             self._queries = ClaimQueries(
                 self._context.db.dialect, self._options.queues, list(self._tasks), self._context.keyring.ids
             )
-        allowance = max(_CHEAP_SURVEY, (time.monotonic() - self._surveyed_at) * _SURVEY_SHARE)
-        if self._heads and self._survey_cost > allowance:
-            self._wait = 0
-            return
+        affordable = max(_CHEAP_READ, (time.monotonic() - self._read_at) * _READ_SHARE)
+        if not self._plan.is_stale and not self._plan.next_try and self._read_cost > affordable:
+            return False
         database, now = self._context.db, self._context.clock.micros()
-        self._survey()
+        self._read_heads()
         if self._next_due is not None and self._next_due <= now and database.write(lambda tx: claims.promote(tx, now)):
-            self._survey()
+            self._read_heads()
+        return True
 
-    def _survey(self) -> None:
+    def _read_heads(self) -> None:
         started, with_suspects = time.monotonic(), not self._state.has_suspect
-        self._heads, self._next_due = self._context.db.probe(lambda tx: self._queries.read_heads(tx, with_suspects))
-        heapq.heapify(self._heads)
-        self._known_until = LAST_TURN
-        self._continued.clear()
-        self._surveyed_at = time.monotonic()
-        self._survey_cost = self._surveyed_at - started
+        heads, self._next_due = self._context.db.probe(lambda tx: self._queries.read_heads(tx, with_suspects))
+        self._plan.restart((head, 0) for head in heads)
+        self._read_at = time.monotonic()
+        self._read_cost = self._read_at - started
 
-    def _claim_next(self, limit: int) -> int:
-        head = heapq.heappop(self._heads)
-        if head.turn > self._known_until:
-            self._heads.clear()
-            return 0
-        suspect = head.turn == SUSPECT_TURN
-        if suspect:
-            self._survey_cost = 0  # the queue's other jobs show only in the next read_heads
-            if self._state.has_suspect:
-                self._wait = 0
-                return 0
-            last, limit = SUSPECT_TURN, 1
-        else:
-            # No further than the priority at which another queue's job is waiting.
-            last = min(self._heads[0].turn | (1 << TIME_BITS) - 1 if self._heads else LAST_TURN, self._known_until)
-        token, lease, asked = secrets.randbits(63), self._options.lease, time.monotonic()
-        rows = self._context.db.write(lambda tx: self._claim(tx, head, last, limit, token))
+    def _claim(self, step: Step, limit: int) -> int:
+        clock, head, token, asked = self._context.clock, step.head, secrets.randbits(63), time.monotonic()
+        terms: dict[str, Any] = {
+            "token": token,
+            "worker": self._name,
+            "lease": int(self._options.lease * SECOND) + clock.offset,
+        }
+
+        def work(tx: Tx) -> tuple[list[tuple[int, bytes]], float]:
+            allowance = Allowance(tx, head.queue, limit, clock.offset) if head.limited else None
+            most = allowance.jobs if allowance else limit
+            rows = (
+                self._queries.claim(tx, head.queue, (head.turn, step.last), most, at=clock.micros(), **terms)
+                if most > 0
+                else []
+            )
+            if allowance:
+                allowance.spend(len(rows))
+            return rows, min(_LIMITED_POLL, allowance.seconds_to_next) if allowance else _LIMITED_POLL
+
+        rows, rest = self._context.db.write(work)
         if rows:
-            claim = Claim(token, self._name, time.monotonic(), asked + lease, self._context.clock)
+            claim = Claim(token, self._name, time.monotonic(), asked + self._options.lease, clock)
             tasks, records = self._tasks, [(turn, decode_record(line)) for turn, line in rows]
-            if suspect:
-                self._state.suspect_token, self._wait = token, 0
+            if step.is_suspect:
+                self._state.suspect_token = token
             self._state.add(claim, [(turn, RunningJob(r, tasks[r.task], claim)) for turn, r in records])
             self._on_jobs()
         lines = [line for _, line in rows]
         self._claim_limit = next_limit(_LARGEST_CLAIM, lines)
-        if head.limited:
-            self._wait = min(self._wait, _LIMITED_POLL)
-        elif not suspect and (len(rows) == limit or is_cut_short(lines)):
-            heapq.heappush(self._heads, head._replace(turn=max(rows)[0]))
-            self._continued.add(head.queue)
-        elif not suspect and last != LAST_TURN and (rows or head.queue in self._continued):
-            self._known_until, self._wait = last, 0
-        elif not rows and head.queue not in self._continued:
-            self._wait = min(self._wait, _LIMITED_POLL)  # another worker had it locked, and may give it back
+        if head.limited or not rows:  # another worker may have had the head locked, and give it back
+            self._plan.note_more(step, head.turn, time.monotonic() + rest)
+        elif len(rows) == limit or is_cut_short(lines):
+            self._plan.note_more(step, max(rows)[0])
+        else:
+            self._plan.note_done(step)
         return len(rows)
-
-    def _claim(self, tx: Tx, head: Head, last: int, limit: int, token: int) -> list[tuple[int, bytes]]:
-        clock = self._context.clock
-        allowance = Allowance(tx, head.queue, limit, clock.offset) if head.limited else None
-        if allowance:
-            limit, self._wait = allowance.jobs, min(self._wait, allowance.seconds_to_next)
-            if limit <= 0:
-                return []
-        lease = int(self._options.lease * SECOND) + clock.offset
-        rows = self._queries.claim(
-            tx, head.queue, (head.turn, last), limit, token=token, worker=self._name, at=clock.micros(), lease=lease
-        )
-        if allowance:
-            allowance.spend(len(rows))
-        return rows
 
     def _on_idle(self) -> None:
         database, drained = self._context.db, False
         if self._options.drain:
             drained = not database.probe(lambda tx: self._queries.any_left(tx, self._context.clock.micros()))
-            self._wait = min(self._wait, _LIMITED_POLL)
         if drained or time.monotonic() - self._reported_at > _REPORT_INTERVAL:
             self._reported_at = time.monotonic()
             self._report_unrunnable()

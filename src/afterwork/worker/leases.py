@@ -4,14 +4,12 @@ import logging
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from afterwork.context import Context
 from afterwork.model.errors import DatabaseError
 from afterwork.model.instants import SECOND
 from afterwork.model.job import Outcome
 from afterwork.model.record import AttemptRecord
-from afterwork.queue.lifecycle import Release, end_claims_in
+from afterwork.queue.lifecycle import Release, add_attempt, end_claims_in
 from afterwork.store import claims
 from afterwork.store.claims import Lapsed
 from afterwork.store.transaction import Tx
@@ -105,8 +103,5 @@ def _lose(lapsed: Lapsed, now: int) -> Release:
     lost_before = bool(record.attempts) and record.attempts[-1].outcome == "lost"
     error = "The worker's lease lapsed: it crashed, hung or lost its database."
     attempt = AttemptRecord(len(record.attempts) + 1, lapsed.worker, lapsed.claimed_at, now, "lost", error)
-    record = replace(record, attempts=(*record.attempts, attempt), spent=record.spent + lapsed.suspect)
-    record.run_at = min(record.run_at, now) if record.run_at else None
-    if record.spent >= record.max_attempts:
-        record.status, record.finished_at = "dead", now
+    add_attempt(record, attempt, counts=lapsed.suspect, next_run=lambda: record.run_at and min(record.run_at, now))
     return Release(lapsed.token, record, "suspect" if lost_before else "requeued")

@@ -1,35 +1,38 @@
 """How one worker is to run."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Annotated, Any, ClassVar
 
-from afterwork.model.durations import Duration, parse_duration, parse_seconds
-from afterwork.model.errors import InvalidInput, unknown_name
-from afterwork.model.text import check_choice, check_int, check_queue
+from afterwork.model.durations import parse_duration, parse_seconds
+from afterwork.model.errors import InvalidInput
+from afterwork.model.keys import Key, Keys
+from afterwork.model.text import between, check_bool, check_queue, one_of
 
-DEFAULT_CONCURRENCY = 20
-MAX_CONCURRENCY = 10_000
-SHORTEST_LEASE = 1.0
+ROLES = ("full", "coordinator", "executor")
 
 
-class WorkerKeys(TypedDict, total=False):
-    queues: Iterable[str] | None
-    concurrency: int
-    drain: bool
-    lease: Duration
-    shutdown_timeout: Duration
-    role: str
+def _queues(names: Any, _key: str) -> tuple[str, ...]:
+    return tuple(map(check_queue, [names] if isinstance(names, str) else names or ()))
 
 
-@dataclass(frozen=True)
-class WorkerOptions:
-    queues: tuple[str, ...]  # none means all
-    concurrency: int
-    drain: bool
-    lease: float
-    shutdown_timeout: float
-    role: str
+def _lease(value: object, name: str) -> float:
+    if (seconds := parse_seconds(value, name)) < 1:
+        raise InvalidInput("lease must be at least 1s, or heartbeats could not keep up.")
+    return seconds
+
+
+def _seconds(value: object, name: str) -> float:
+    return parse_duration(value, name).total_seconds()
+
+
+class WorkerOptions(Keys):
+    NOUN: ClassVar = "worker option"
+
+    queues: Annotated[tuple[str, ...], Key(_queues, "Serve only these queues.", (), list[str])]
+    concurrency: Annotated[int, Key(between(1, 10_000), "Jobs at once in each process.", 20, int)]
+    drain: Annotated[bool, Key(check_bool, "Exit once nothing is due or running. Does no retention.", False, bool)]
+    lease: Annotated[float, Key(_lease, "How long a silent worker keeps its jobs.", "30s")]
+    shutdown_timeout: Annotated[float, Key(_seconds, "How long running jobs get after SIGTERM.", "25s")]
+    role: Annotated[str, Key(one_of(*ROLES), "full, coordinator (schedules and retention) or executor (jobs).", "full")]
 
     @property
     def runs_jobs(self) -> bool:
@@ -38,20 +41,3 @@ class WorkerOptions:
     @property
     def coordinates(self) -> bool:
         return self.role != "executor"
-
-
-def worker_options(**keys: Unpack[WorkerKeys]) -> WorkerOptions:
-    for key in keys.keys() - WorkerKeys.__annotations__:
-        raise InvalidInput(unknown_name("worker option", key, WorkerKeys.__annotations__))
-    queues = keys.get("queues") or ()
-    lease = parse_seconds(keys.get("lease", "30s"), "lease")
-    if lease < SHORTEST_LEASE:
-        raise InvalidInput("lease must be at least 1s, or heartbeats could not keep up.")
-    return WorkerOptions(
-        tuple(map(check_queue, [queues] if isinstance(queues, str) else queues)),
-        check_int(keys.get("concurrency", DEFAULT_CONCURRENCY), "concurrency", 1, MAX_CONCURRENCY),
-        keys.get("drain", False),
-        lease,
-        parse_duration(keys.get("shutdown_timeout", "25s"), "shutdown_timeout").total_seconds(),
-        check_choice(keys.get("role", "full"), "role", ("full", "coordinator", "executor")),
-    )

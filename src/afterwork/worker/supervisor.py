@@ -8,11 +8,12 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from afterwork.context.oplog import logger
-from afterwork.model.errors import AfterworkError, InvalidInput
+from afterwork.model.errors import AfterworkError, DatabaseError, InvalidInput
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.signals import STOP_SIGNALS, handled_here
 from afterwork.worker.worker import Parts, Worker, prepare
@@ -44,8 +45,10 @@ def run_worker(parts: Parts, options: WorkerOptions, supervisor: int | None = No
             for number in STOP_SIGNALS:
                 asyncio.get_running_loop().add_signal_handler(number, on_signal)
         async with worker:
-            ends = [stop.wait(), worker.drained.wait(), *([orphaned()] if supervisor else [])]
+            ends = [stop.wait(), worker.ended.wait(), *([orphaned()] if supervisor else [])]
             await asyncio.wait(map(asyncio.ensure_future, ends), return_when=asyncio.FIRST_COMPLETED)
+        if worker.outdated:
+            raise worker.outdated
 
     if not _loop_is_running():
         with handled_here():
@@ -92,6 +95,8 @@ def supervise(parts: Parts, options: WorkerOptions, processes: int) -> None:
             for child in [child for child in children if not child.is_alive()]:
                 children.remove(child)
                 if child.exitcode or not options.drain:
+                    with suppress(DatabaseError):
+                        parts.context.db.check_version()  # a release that is too old would only stop again
                     message = f"Worker process {child.pid} ended with code {child.exitcode}, and is restarted."
                     parts.context.log.write(logging.ERROR, "worker", message)
                     restarts.append(time.monotonic() + _RESTART_PAUSE)

@@ -8,20 +8,19 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from afterwork.api.queues import Queues
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import store_configured_guards
-from afterwork.archive.retention.scheduled_pass import run_pass
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
-from afterwork.model.errors import AfterworkError
+from afterwork.archive.retention.scheduled_pass import WORKERS, run_pass
+from afterwork.model.errors import AfterworkError, UnsupportedFormat
 from afterwork.model.instants import SECOND
 from afterwork.model.job import Outcome
 from afterwork.model.results import WorkerInfo
 from afterwork.queue.task import Task
 from afterwork.schedules.scheduler import Scheduler
-from afterwork.store import schedules, workers
+from afterwork.store import migrations, queues, schedules, workers
 from afterwork.worker.attempts import Attempts, Hook
 from afterwork.worker.claimer import Claimer
 from afterwork.worker.executors.slots import Slots
@@ -42,11 +41,10 @@ _LAST_WRITES = 3.0
 class Parts(NamedTuple):
     """What a worker needs of an App."""
 
-    context: Context
+    context: ArchiveContext
     tasks: Mapping[str, Task[..., Any]]
     hooks: Sequence[Hook]
     scheduler: Scheduler
-    tiers: Tiers
 
 
 def prepare(parts: Parts, options: WorkerOptions) -> None:
@@ -54,10 +52,12 @@ def prepare(parts: Parts, options: WorkerOptions) -> None:
     context = parts.context
     context.db.require_queue("run a worker")
     if options.coordinates and not options.drain:
-        parts.tiers.check()
+        context.tiers.check()
     store_configured_guards(context)
     for name, limits in context.settings.queue_limits.items():
-        Queues(context).limit(name, **limits)
+        context.db.write(
+            partial(queues.put, name=name, values={"concurrency": limits.concurrency, "rate": limits.rate})
+        )
 
 
 class Worker:
@@ -73,12 +73,14 @@ class Worker:
         self._upkeep: list[Service] = []  # stopped once the jobs are
         self._checked_in_at = float("-inf")
         self._deadline = float("inf")
-        self.drained = asyncio.Event()
+        self.ended = asyncio.Event()  # it has drained, or must stop
+        self.outdated: UnsupportedFormat | None = None
 
     async def __aenter__(self) -> Self:
         context, options = self._context, self._options
         self._started_at = context.clock.now()
         await asyncio.to_thread(self._set_up)
+        context.db.workers.add(self.name)
         capture_logs()
         attempts = Attempts(context, self._parts.hooks)
         self._slots = Slots(context, self._state, attempts, self._parts.tasks, options.concurrency)
@@ -88,16 +90,27 @@ class Worker:
         if options.runs_jobs:
             claimer = self._add_job_services()
         elif options.drain:
-            self.drained.set()
+            self.ended.set()
         if options.coordinates and not options.drain:
             self._add(self._intake, "scheduler", self._fire_schedules)
-            if context.settings.check_interval:
+            if context.settings.passes.check_interval:
                 self._retention = self._add(self._intake, "retention pass", self._retain)
         for service in (*self._upkeep, *self._intake):
             service.start()
+        self._life = asyncio.create_task(self._live())
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.ended.set()
+        await self._life
+
+    async def _live(self) -> None:
+        try:
+            await self.ended.wait()
+        finally:
+            await self._shut_down()
+
+    async def _shut_down(self) -> None:
         state = self._state
         self._deadline = min(self._deadline, time.monotonic() + self._options.shutdown_timeout)
         for service in self._intake:
@@ -142,7 +155,7 @@ class Worker:
             slots.wake()
 
         def on_drained() -> None:
-            slots.loop.call_soon_threadsafe(self.drained.set)
+            slots.loop.call_soon_threadsafe(self.ended.set)
 
         def watch() -> float:
             context.db.watch(claimer.wake, listener.stopping)
@@ -183,16 +196,27 @@ class Worker:
             self._writer.flush_activity()
             context.db.write(lambda tx: workers.check_out(tx, self.name))
         context.log.write(logging.INFO, "worker", f"Worker {self.name} stopped.")
+        context.db.workers.discard(self.name)
 
     def _do_chores(self) -> float:
         self._context.log.flush()
         self._writer.flush_activity()
+        self._stop_if_outdated()
         if time.monotonic() - self._checked_in_at > _CHECK_IN_INTERVAL:
             self._check_in()
             if self._options.coordinates:
                 self._parts.scheduler.store_declared(only_removed=True)
                 self._retire_schedules()
         return _CHORE_INTERVAL
+
+    def _stop_if_outdated(self) -> None:
+        try:
+            self._context.db.check_version()
+        except UnsupportedFormat as error:
+            if not self.outdated:
+                self.outdated = error
+                self._context.log.note(logging.ERROR, "worker", f"Worker {self.name} stops. {error}")
+                self._slots.loop.call_soon_threadsafe(self.ended.set)
 
     def _check_in(self) -> None:
         options, self._checked_in_at = self._options, time.monotonic()
@@ -205,6 +229,7 @@ class Worker:
             list(self._parts.scheduler.declared),
             self._started_at,
             self._context.clock.now(),
+            migrations.VERSION,
         )
         valid_for = int((options.lease + 2 * _CHECK_IN_INTERVAL) * SECOND)
         self._context.db.write(lambda tx: workers.check_in(tx, info, valid_for))
@@ -221,5 +246,5 @@ class Worker:
         return min(_CHORE_INTERVAL, max(0, wait))
 
     def _retain(self) -> float:
-        run_pass(self._context, self._parts.tiers, self._retention.stopping.is_set)
-        return self._context.settings.check_interval or 0
+        run_pass(self._context, WORKERS, self._retention.stopping.is_set)
+        return self._context.settings.passes.check_interval or 0

@@ -30,7 +30,7 @@ def everything_stored(*apps):
             for table in metadata.tables.values()
         ]
         for header in catalog.headers(database, tier="local"):
-            found.append(codec.decompress(header, app.parts.tiers["local"].read(header)))
+            found.append(codec.decompress(header, app.context.tiers["local"].read(header)))
         assert sql(app, "SELECT COUNT(*) FROM afterwork_bodies") == [
             (len(list(catalog.headers(database, tier="local"))),)
         ]

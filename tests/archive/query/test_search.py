@@ -21,12 +21,12 @@ PAYLOADS = [
 ]
 
 
-@pytest.mark.parametrize("place", ["live", "archived", "sieved"])
+@pytest.mark.parametrize("place", ["live", "archived", "indexed"])
 def test_where(app, place):
     job_ids = add_finished(app, len(PAYLOADS), payload=lambda n: PAYLOADS[n])
     if place != "live":
         app.archive.run(policy=AT_ONCE)
-    if place == "sieved":
+    if place == "indexed":
         passes(app)
     for where, expected in [
         ({"employee": 4711}, [0, 1, 3]),
@@ -120,7 +120,7 @@ def test_a_rare_tag_or_value_opens_few_segments(app, monkeypatch):
     monkeypatch.setattr(ArchiveDatabase, "read", lambda tier, header: opened.append(header) or read(tier, header))
     assert (ids(app.jobs.find(tag="employee:471")), len(opened)) == ([job_ids[471]], 1)
     for header in catalog.headers(app.context.db):
-        index.add_value_bloom(app.context, app.parts.tiers, header)
+        index.add_value_bloom(app.context, header)
     opened.clear()
     assert all(ids(app.jobs.find(where={"n": n})) == [job_ids[n]] for n in range(0, 1000, 50))
     assert len(opened) < 20 * 4

@@ -122,7 +122,7 @@ def test_workers_run_the_pass_at_start_and_then_by_interval(make_app, url):
 def test_a_pass_that_is_told_to_stop_does_so_before_its_next_batch(make_app, url):
     app = make_app(url, settings={"archive": {"batch_size": 10}})
     add_finished(app, 100, ago="40d")
-    result = run_pass(app.context, app.parts.tiers, lambda: count(app, "segments") > 0)
+    result = run_pass(app.context, "ada", lambda: count(app, "segments") > 0)
     assert (result.jobs_archived, app.jobs.count()) == (10, 100)
 
 

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from uuid import UUID
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.retention.garbage import collect_garbage
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import AfterworkError
 from afterwork.model.filter import Filter
 from afterwork.model.record import redact
@@ -22,32 +21,19 @@ from afterwork.store.transaction import Tx
 
 
 class Erasure:
-    def __init__(
-        self,
-        context: Context,
-        tiers: Tiers,
-        wanted: Filter,
-        *,
-        redacting: bool,
-        dry_run: bool,
-        by: str,
-        reason: str | None,
-    ) -> None:
-        context.db.require_queue("erase")
+    def __init__(self, context: ArchiveContext, wanted: Filter, operation: Operation, dry_run: bool) -> None:
         self._context = context
-        self._tiers = tiers
         self._guard = Guard(context)
-        action = "redact" if redacting else "erase"
-        self._operation = Operation(action, by, self._guard.now, wanted.queue, reason, {"filter": wanted.outline()})
-        self._search = Search(context, tiers, wanted, with_schedules=True, on_unread=self._note_unread)
+        self._operation = operation
+        self._search = Search(context, wanted, with_schedules=True, on_unread=self._note_unread)
         self._kept: Counter[str] = Counter()
         self._copies: Counter[tuple[str, str]] = Counter()  # erased jobs, by the object that still has their bytes
-        self._result = EraseResult(UUID(self._operation.id), dry_run, redacting)
+        self._result = EraseResult(UUID(self._operation.id), dry_run, operation.action == "redact")
 
     def run(self, on_progress: OnProgress | None = None) -> EraseResult:
         context, result, search = self._context, self._result, self._search
         for hits in in_batches(search):
-            removal.until_taken(context, self._tiers, hits, self._erase, lambda hit: search.matches(hit.record))
+            removal.until_taken(context, hits, self._erase, lambda hit: search.matches(hit.record))
             if on_progress:
                 on_progress(result.erased, 0)
         # An active schedule would go on making jobs from its arguments.
@@ -85,7 +71,7 @@ class Erasure:
 
     def _delete_old_objects(self) -> None:
         # All garbage, since any old copy of a segment may hold one of these jobs.
-        left, result = collect_garbage(self._context, self._tiers), self._result
+        left, result = collect_garbage(self._context), self._result
         stuck = sum(self._copies[place] for place in left.objects)
         result.erased -= stuck
         result.unreachable += stuck

@@ -1,9 +1,10 @@
 """`keep_at_least` and `delete_after = "never"`, which are stored in the database, and so bind every process."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 
-from afterwork.context import Context, actor
+from afterwork.context import Context
 from afterwork.model.durations import format_duration
 from afterwork.model.instants import span
 from afterwork.store import guards, journal
@@ -34,41 +35,34 @@ def spared_with_configured(context: Context, stored: Mapping[str, bool]) -> dict
     }
 
 
-def store_configured_guards(context: Context) -> None:
-    def store_spared(tx: Tx) -> None:
-        guards.bump_epoch(tx)
-        guards.set_spared(tx, spared_with_configured(context, guards.read_spared(tx)))
+def store_configured_guards(context: Context, by: str | None = None) -> None:
+    """Stores, and journals, the floors and the "never" of this process's configuration."""
 
-    if spared_with_configured(context, {}):
-        spared = context.db.read(guards.read_spared)
-        if spared_with_configured(context, spared) != spared:
-            context.db.write(store_spared)
+    def changes(tx: Tx) -> tuple[dict[str, int], dict[str, bool]]:
+        floors, spared = guards.read_floors(tx), guards.read_spared(tx)
+        return (
+            dict(with_configured(context, floors).items() - floors.items()),
+            dict(spared_with_configured(context, spared).items() - spared.items()),
+        )
 
     def store(tx: Tx) -> None:
         guards.bump_epoch(tx)
-        stored = guards.read_floors(tx)
-        for queue, floor in with_configured(context, stored).items():
-            if stored.get(queue) != floor:
-                _set(tx, context, stored, queue, floor, actor(None), "configuration")
+        (floors, spared), before = changes(tx), guards.read_spared(tx)
+        for queue, floor in floors.items():
+            set_floor(tx, context.operation("floor", by, queue, "configuration"), floor)
+        guards.set_spared(tx, before | spared)
+        for queue, never in spared.items():
+            if never != before.get(queue, before.get(ALL_QUEUES, False)):
+                journal.record(tx, context.operation("spare", by, queue, "configuration", spared=never))
 
-    if with_configured(context, {}):
-        current = context.db.read(guards.read_floors)
-        if with_configured(context, current) != current:
-            context.db.write(store)
-
-
-def set_floor(context: Context, queue: str, keep_at_least: timedelta, by: str, reason: str | None) -> None:
-    def store(tx: Tx) -> None:
-        guards.bump_epoch(tx)
-        _set(tx, context, guards.read_floors(tx), queue, span(keep_at_least), by, reason)
-
-    context.db.write(store)
+    if (with_configured(context, {}) or spared_with_configured(context, {})) and any(context.db.read(changes)):
+        context.db.write(store)
 
 
-def _set(
-    tx: Tx, context: Context, stored: Mapping[str, int], queue: str, floor: int, by: str, reason: str | None
-) -> None:
+def set_floor(tx: Tx, operation: Operation, floor: int) -> None:
+    guards.bump_epoch(tx)
+    queue = operation.queue or ALL_QUEUES
+    change = {"from": floor_of(guards.read_floors(tx), queue), "to": floor}
     guards.set_floor(tx, queue, floor)
-    change = {"from": floor_of(stored, queue), "to": floor}
     details = {key: format_duration(timedelta(microseconds=value)) for key, value in change.items()}
-    journal.record(tx, Operation("floor", by, context.clock.micros(), queue, reason, details))
+    journal.record(tx, replace(operation, details=details))

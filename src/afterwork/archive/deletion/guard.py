@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.floors import floor_of, spared_with_configured, with_configured
+from afterwork.archive.format.bloom import probes_for
 from afterwork.archive.query.get import Hit
 from afterwork.context import Context
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
-from afterwork.model.job import SCHEDULES_QUEUE
 from afterwork.model.record import Record
+from afterwork.model.schedule import Count
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, guards, journal, lookup
 from afterwork.store.journal import Operation
@@ -61,7 +62,7 @@ class Guard:
         """The segments, by id, of which the catalog alone shows that every job may go."""
         cleared = {one.id: one for one in segments if not self._under_floor(one.queue, one.finished_max)}
         for hold in self._holds if cleared else ():
-            for held in self._context.db.read(lambda tx: lookup.may_match(tx, hold, cleared)):  # noqa: B023
+            for held in self._context.db.read(lambda tx: lookup.may_match(tx, hold, probes_for(hold), cleared)):  # noqa: B023
                 del cleared[held]
         return cleared
 
@@ -77,7 +78,7 @@ class Guard:
             dropped = [segment for segment in cleared.values() if versions.get(segment.id) == segment.version]
             removal.drop(tx, dropped)
             if dropped:
-                jobs = sum(segment.jobs for segment in dropped if segment.queue != SCHEDULES_QUEUE)
+                jobs = sum(segment.count.jobs for segment in dropped)
                 journal.record(tx, operation, jobs, sum(segment.stored_bytes for segment in dropped))
             return dropped
 
@@ -103,7 +104,7 @@ class Guard:
             taken = removal.take(tx, allowed)
             if taken:
                 then(tx, taken)
-                journal.record(tx, operation, sum(hit.record.queue != SCHEDULES_QUEUE for hit in taken))
+                journal.record(tx, operation, sum(Count.of(hit.record.queue).jobs for hit in taken))
             return taken
 
         while True:

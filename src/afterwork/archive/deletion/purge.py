@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from uuid import UUID
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import SegmentDamaged, SegmentMissing, TierUnavailable
-from afterwork.model.job import SCHEDULES_QUEUE
 from afterwork.model.results import OnProgress, PurgeResult
+from afterwork.model.schedule import Count
 from afterwork.model.segment import Segment
 from afterwork.store import catalog
 from afterwork.store.journal import Operation
@@ -20,10 +19,8 @@ _BATCH_BYTES = 32 << 20
 
 
 class Purge:
-    def __init__(self, context: Context, tiers: Tiers, operation: Operation, *, dry_run: bool = False) -> None:
-        context.db.require_queue("purge")
+    def __init__(self, context: ArchiveContext, operation: Operation, *, dry_run: bool = False) -> None:
         self._context = context
-        self._tiers = tiers
         self._operation = operation
         self._guard = Guard(context)
         self.result = PurgeResult(UUID(operation.id), dry_run)
@@ -83,7 +80,7 @@ class Purge:
         if blanket and segment.archived_at <= until:
             return result.keep(blanket, segment.jobs)
         try:
-            records = self._tiers.records(segment)
+            records = self._context.tiers.records(segment)
         except (SegmentDamaged, TierUnavailable) as error:
             if not (isinstance(error, SegmentMissing) and self._reread(segment) is None):
                 result.errors += [] if str(error) in result.errors else [str(error)]
@@ -107,7 +104,6 @@ class Purge:
         return next((header for header in found if header.id == segment.id), None)
 
     def _count(self, segment: Segment, jobs: int) -> None:
-        if segment.queue == SCHEDULES_QUEUE:
-            self.result.schedules_purged += jobs
-        else:
-            self.result.jobs_purged += jobs
+        count = Count.of(segment.queue, jobs)
+        self.result.jobs_purged += count.jobs
+        self.result.schedules_purged += count.schedules

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import reseal_all, store_locally
 from afterwork.archive.query.get import Hit, get_jobs
-from afterwork.archive.tiers import Tiers
 from afterwork.config.policy import ArchivalConfig
-from afterwork.context import Context
 from afterwork.model.job import LOCAL
 from afterwork.model.record import Record
 from afterwork.model.segment import Segment
@@ -53,15 +52,14 @@ def put_back(tx: Tx, changed: Sequence[tuple[Hit, Record]], config: ArchivalConf
 
 
 def until_taken(
-    context: Context,
-    tiers: Tiers,
+    context: ArchiveContext,
     hits: Sequence[Hit],
     act: Callable[[Sequence[Hit]], Sequence[Hit]],
     still_wanted: Callable[[Hit], bool],
 ) -> None:
     """Calls `act`, which returns the jobs that it missed because they had moved, until it misses none."""
     while hits and (missed := act(hits)):
-        fresh = get_jobs(context, tiers, [hit.record.id for hit in missed])
+        fresh = get_jobs(context, [hit.record.id for hit in missed])
         hits = list(filter(still_wanted, fresh.values()))
 
 

@@ -5,14 +5,16 @@ A token sets three bits of one byte, so a database can test for it with one `sub
 
 from collections.abc import Collection, Iterable
 from itertools import combinations, cycle, islice
-from typing import NamedTuple
 from zlib import crc32
+
+from afterwork.model.filter import Filter
+from afterwork.model.segment import Probe, Probes
 
 # Each probe lets about 7% of segments through in vain, and costs a byte for each distinct token.
 TAG_PROBES = 3
 VALUE_PROBES = 1
 PASSES_ALL = b"\xff"
-# Payloads with more than this per job are not sieved, so that the catalog stays small.
+# Payloads with more than this per job are not indexed, so that the catalog stays small.
 _MOST_VALUES = 8
 _MOST_PAYLOAD_BYTES = 2048
 
@@ -20,26 +22,20 @@ _MASKS = bytes(islice(cycle(sum(1 << bit for bit in bits) for bits in combinatio
 _PUNCTUATION_TO_SPACES = bytes.maketrans(b'",:{}[]', b" " * 7)
 
 
-class Probe(NamedTuple):
-    """A sieve may hold the token if its byte at `place`, modulo its length, is one of `passing`."""
-
-    place: int
-    passing: bytes
+def tag_bloom(tags: Collection[str]) -> bytes:
+    return _bloom([tag.encode() for tag in tags], TAG_PROBES)
 
 
-def tag_sieve(tags: Collection[str]) -> bytes:
-    return _sieve([tag.encode() for tag in tags], TAG_PROBES)
+def probes_for(wanted: Filter) -> Probes:
+    tags = _probes([tag.encode() for tag in wanted.tag], TAG_PROBES)
+    return Probes(tags, [[*map(value_probes, group)] for group in wanted.value_needles()])
 
 
-def tag_probes(tag: str) -> list[Probe]:
-    return _probes([tag.encode()], TAG_PROBES)
-
-
-def value_sieve(payloads: bytes, jobs: int) -> bytes:
+def value_bloom(payloads: bytes, jobs: int) -> bytes:
     if len(payloads) > _MOST_PAYLOAD_BYTES * jobs:
         return PASSES_ALL
     words = _words(payloads)
-    return _sieve(words, VALUE_PROBES) if len(words) <= _MOST_VALUES * jobs + 64 else PASSES_ALL
+    return _bloom(words, VALUE_PROBES) if len(words) <= _MOST_VALUES * jobs + 64 else PASSES_ALL
 
 
 def value_probes(needle: bytes) -> list[Probe]:
@@ -52,13 +48,13 @@ def _words(json: bytes) -> set[bytes]:
     return set((json + b" ").translate(_PUNCTUATION_TO_SPACES).replace(b".0 ", b" ").split())
 
 
-def _sieve(tokens: Collection[bytes], probes: int) -> bytes:
+def _bloom(tokens: Collection[bytes], probes: int) -> bytes:
     size = len(tokens) * probes | 1
-    sieve, masks = bytearray(size), _MASKS
+    bloom, masks = bytearray(size), _MASKS
     for seed in range(probes):
         for code in map(crc32, tokens, cycle([seed])):
-            sieve[code % size] |= masks[code >> 24]
-    return bytes(sieve)
+            bloom[code % size] |= masks[code >> 24]
+    return bytes(bloom)
 
 
 def _probes(tokens: Iterable[bytes], probes: int) -> list[Probe]:

@@ -59,9 +59,14 @@ def decompress(header: Segment, body: bytes) -> bytes:
 
 
 def verified(header: Segment, plain: bytes) -> bytes:
-    if checksum(plain) != header.checksum:
-        raise damaged(header, "its checksum does not match")
+    if header.codec != "parquet":  # whose rows were checked as they were read
+        require_checksum(header, plain)
     return plain
+
+
+def require_checksum(header: Segment, data: bytes) -> None:
+    if checksum(data) != header.checksum:
+        raise damaged(header, "its checksum does not match")
 
 
 def damaged(header: Segment, why: str) -> SegmentDamaged:

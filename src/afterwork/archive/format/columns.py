@@ -8,9 +8,9 @@ from msgspec.structs import asdict
 
 from afterwork.archive.format.segment import Stamp
 from afterwork.model.errors import UnsupportedFormat
-from afterwork.model.record import NULL, Record
+from afterwork.model.record import NULL, Record, decode_record, encode_record
 
-COLUMNS_FORMAT = 1
+COLUMNS_FORMAT = 2
 
 # "json" is JSON text; "time" is microseconds here, and a timestamp or ISO 8601 text in a file.
 COLUMNS = {
@@ -40,6 +40,7 @@ COLUMNS = {
     "trace": "json",
     "schedule": "json",
     "afterwork_format": "int",
+    "extra": "json",
 }
 _SAME_IN_RECORD = [name for name, kind in COLUMNS.items() if name in Record.__struct_fields__ and kind != "json"]
 
@@ -62,8 +63,11 @@ def unflatten(row: dict[str, Any]) -> tuple[Record, Stamp | None]:
     values = {name: row[name] for name in _SAME_IN_RECORD if row.get(name) is not None}
     values |= {name: Raw(row[name].encode()) for name in ("payload", "result", "schedule") if row.get(name)}
     values["trace"] = msgspec.json.decode(row["trace"]) if row.get("trace") else None
+    values["extra"] = row.get("extra")
     at, by = values.pop("archived_at", None), values.pop("archived_by", None)
     record = msgspec.convert(values, Record)
+    if record.extra:  # this release may know what the one that wrote the row did not
+        record = decode_record(encode_record(record))
     return record, None if at is None else Stamp(at, row["archival_reason"], by)
 
 

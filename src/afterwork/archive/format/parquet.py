@@ -1,9 +1,11 @@
 """Flat rows as Parquet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -54,4 +56,11 @@ def read_file(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def to_rows(table: Any) -> list[dict[str, Any]]:
-    return table.select(list(COLUMNS)).cast(_IN_MICROSECONDS).to_pylist()  # type: ignore[no-any-return]
+    """A file of an earlier version lacks the last columns."""
+    kinds = pa.schema([column for column in _IN_MICROSECONDS if column.name in table.column_names])
+    return table.select(kinds.names).cast(kinds).to_pylist()  # type: ignore[no-any-return]
+
+
+def checked_bytes(rows: Sequence[dict[str, Any]], names: Iterable[str] = COLUMNS) -> bytes:
+    """What a row group's checksum covers: its values, so that it does not depend on how a record is encoded."""
+    return msgspec.json.encode([*map(itemgetter(*names), rows)])

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from afterwork.archive.format import codec
-from afterwork.archive.format.bloom import tag_sieve
+from afterwork.archive.format.bloom import tag_bloom
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model.errors import SegmentDamaged, VerificationFailed
 from afterwork.model.ids import new_id
@@ -98,7 +98,7 @@ def index_for(header: Segment, plain: bytes) -> SegmentIndex:
 def _index(header: Segment, labels: list[_Labels]) -> SegmentIndex:
     return SegmentIndex(
         locators_for(header.id, [label.id for label in labels]),
-        tag_sieve({tag for label in labels for tag in label.tags}),
+        tag_bloom({tag for label in labels for tag in label.tags}),
     )
 
 

@@ -2,12 +2,11 @@
 
 from msgspec.structs import replace
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.format.segment import index_for
 from afterwork.archive.query.get import Hit, get_jobs
-from afterwork.archive.tiers import Tiers
 from afterwork.archive.tiers.base import Tier
-from afterwork.context import Context
 from afterwork.model.errors import Conflict, SegmentDamaged, SegmentMissing, UnsupportedFormat
 from afterwork.model.ids import FINGERPRINT_SIZE, id_fingerprints
 from afterwork.model.record import decode_record
@@ -21,20 +20,19 @@ from afterwork.store.transaction import Tx
 class Reconciliation:
     """Where the database and a tier both have a job, the copy whose life got further is kept."""
 
-    def __init__(self, context: Context, tiers: Tiers, by: str) -> None:
+    def __init__(self, context: ArchiveContext, by: str) -> None:
         context.db.require_queue("reconcile")
         self._context = context
-        self._tiers = tiers
         self._operation = Operation("reconcile", by, context.db.now())
         self._result = ReconcileResult()
 
     def run(self, source: str | None, forget_missing: bool) -> ReconcileResult:
         context, result = self._context, self._result
-        for error in self._tiers.check().values():
+        for error in self._context.tiers.check().values():
             raise error
         self._become(source)
-        present = {tier.name: set(tier.objects(context.db.identity.name)) for tier in self._tiers.remote()}
-        for tier in self._tiers.remote():
+        present = {tier.name: set(tier.objects(context.db.identity.name)) for tier in self._context.tiers.remote()}
+        for tier in self._context.tiers.remote():
             # Newest first, so that of two equal copies the later one is kept.
             for name in sorted(present[tier.name], key=lambda name: name.rpartition("/")[2], reverse=True):
                 try:
@@ -52,7 +50,7 @@ class Reconciliation:
                 result.headers_dropped += 1
             else:
                 result.problems.append(
-                    f"{self._tiers[header.tier].missing(header)} If it was purged after the backup was made, "
+                    f"{self._context.tiers[header.tier].missing(header)} If it was purged after the backup was made, "
                     "reconcile with --forget-missing."
                 )
         return result
@@ -60,7 +58,10 @@ class Reconciliation:
     def _become(self, source: str | None) -> None:
         """A new database takes over a lost one's objects only when told whose, as tiers may be shared."""
         database = self._context.db
-        own, sources = database.identity.name, {name for tier in self._tiers.remote() for name in tier.sources()}
+        own, sources = (
+            database.identity.name,
+            {name for tier in self._context.tiers.remote() for name in tier.sources()},
+        )
         if source in (None, own) and (own in sources or not sources or source):
             return
         if source not in sources:
@@ -71,7 +72,7 @@ class Reconciliation:
         if own in sources:
             raise Conflict(f"This database already has objects in the tiers, as {own}, so it cannot become {source}.")
         database.write(lambda tx: meta.put(tx, "name", source))
-        database.known_identity = None
+        database.check_version()
 
     def _adopt_object(self, tier: Tier, name: str) -> None:
         database = self._context.db
@@ -85,7 +86,7 @@ class Reconciliation:
 
     def _adopt(self, header: Segment) -> bool:
         """Returns whether every job of the segment was taken."""
-        context, plain = self._context, self._tiers.plain(header)
+        context, plain = self._context, self._context.tiers.plain(header)
         found = [Hit(decode_record(line), line, header) for line in plain.splitlines()]
         ids = [hit.record.id for hit in found]
 
@@ -93,7 +94,7 @@ class Reconciliation:
             meta.lock_for_adding_history(tx)
             if catalog.versions(tx, [header.id]):  # a move that was under way has just listed it
                 return len(found), 0
-            existing = get_jobs(context, self._tiers, ids, self._pass_over_missing)
+            existing = get_jobs(context, ids, self._pass_over_missing)
             erased = lookup.erased_among(tx, ids)
             kept = [
                 hit.record.id
@@ -124,7 +125,7 @@ class Reconciliation:
 
     def _is_missing(self, header: Segment) -> bool:
         try:
-            self._tiers.plain(header)
+            self._context.tiers.plain(header)
         except SegmentMissing:
             return True
         return False

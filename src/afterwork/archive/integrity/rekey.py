@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.query.get import Hit
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.retention.garbage import collect_garbage
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import Conflict
 from afterwork.model.filter import Filter
 from afterwork.model.record import Record
@@ -16,7 +15,7 @@ from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
 
-def rekey(context: Context, tiers: Tiers, by: str) -> int:
+def rekey(context: ArchiveContext, by: str) -> int:
     """Returns how many jobs it changed. Raises if any is left on an older key."""
     context.db.require_queue("encrypt jobs again")
     keyring, current = context.keyring, context.keyring.current
@@ -54,10 +53,10 @@ def rekey(context: Context, tiers: Tiers, by: str) -> int:
                 schedules.put(tx, row)
 
     context.db.write(renew_schedules)
-    everything = Search(context, tiers, Filter(), with_schedules=True)
+    everything = Search(context, Filter(), with_schedules=True)
     for batch in in_batches(hit for hit in everything if stale(hit.record)):
-        removal.until_taken(context, tiers, batch, renew_batch, lambda hit: stale(hit.record))
-    problems = collect_garbage(context, tiers).errors + ([f"{running} job(s) were running."] if running else [])
+        removal.until_taken(context, batch, renew_batch, lambda hit: stale(hit.record))
+    problems = collect_garbage(context).errors + ([f"{running} job(s) were running."] if running else [])
     if problems:
         raise Conflict(f"{changed:,} job(s) have the new key, but the old one is still needed: {problems[0]}")
     return changed

@@ -6,17 +6,17 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.query.search import Search
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
 from afterwork.model.ids import as_uuid
 from afterwork.model.instants import to_datetime
-from afterwork.model.job import SCHEDULES_QUEUE, Status
+from afterwork.model.job import Status
 from afterwork.model.keyring import Keyring
 from afterwork.model.record import Record
 from afterwork.model.results import Group
+from afterwork.model.schedule import is_schedules
 from afterwork.model.text import check_choice
 from afterwork.store import catalog, finished, jobs
 from afterwork.store.tables import State
@@ -27,22 +27,22 @@ _MOST_GROUPS = 10_000
 _VARYING = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-f]+|[0-9a-f]{16,}|[0-9]{4,}", re.I)
 
 
-def count(context: Context, tiers: Tiers, wanted: Filter, keyring: Keyring) -> int:
+def count(context: ArchiveContext, wanted: Filter, keyring: Keyring) -> int:
     if replace(wanted, queue=None, status=(), archived=None).is_empty:
         return context.db.snapshot(lambda tx: _count_without_reading(tx, wanted))
-    search = Search(context, tiers, wanted, keyring=keyring)
+    search = Search(context, wanted, keyring=keyring)
     total = sum(1 for _ in search)
     search.require_all_read()
     return total
 
 
-def group(context: Context, tiers: Tiers, wanted: Filter, keyring: Keyring, by: str) -> list[Group]:
+def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str) -> list[Group]:
     by = check_choice(by, "group", ("error", "task", "queue", "status"))
     key_of: Callable[[Record], str | None] = lambda record: getattr(record, by)  # noqa: E731
     if by == "error":
         key_of = lambda record: _error_kind(record, keyring)  # noqa: E731
         wanted = replace(wanted, status=wanted.status or tuple(s.value for s in Status if s != Status.COMPLETED))
-    search = Search(context, tiers, wanted, keyring=keyring)
+    search = Search(context, wanted, keyring=keyring)
     found: dict[str, tuple[int, int, int, str]] = {}
     for record, _, _ in search:
         if (key := key_of(record)) is not None:
@@ -79,6 +79,6 @@ def _count_without_reading(tx: Tx, wanted: Filter) -> int:
     return sum(
         n
         for queue, status, n in counts
-        if (queue == wanted.queue if wanted.queue else queue != SCHEDULES_QUEUE)
+        if (queue == wanted.queue if wanted.queue else not is_schedules(queue))
         and (not wanted.status or status in wanted.status)
     )

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, JobNotFound, SegmentDamaged, SegmentMissing, TierUnavailable
-from afterwork.model.job import SCHEDULES_QUEUE, Archived
+from afterwork.model.job import Archived
 from afterwork.model.record import Record, decode_record, id_of_line
+from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import lookup
 from afterwork.store.transaction import Tx
@@ -38,14 +38,14 @@ class Hit(NamedTuple):
         return record.revivals, len(record.attempts), record.finished_at is not None, record.redacted
 
 
-def get_job(context: Context, tiers: Tiers, job_id: str) -> Hit:
-    hit = get_jobs(context, tiers, [job_id]).get(job_id)
-    if hit is None or hit.record.queue == SCHEDULES_QUEUE:
+def get_job(context: ArchiveContext, job_id: str) -> Hit:
+    hit = get_jobs(context, [job_id]).get(job_id)
+    if hit is None or is_schedules(hit.record.queue):
         raise JobNotFound(f"There is no job {job_id}, live or archived.")
     return hit
 
 
-def get_jobs(context: Context, tiers: Tiers, ids: Sequence[str], on_unread: OnUnread | None = None) -> dict[str, Hit]:
+def get_jobs(context: ArchiveContext, ids: Sequence[str], on_unread: OnUnread | None = None) -> dict[str, Hit]:
     def read(tx: Tx) -> tuple[dict[str, Hit], list[Segment]]:
         live = {record.id: Hit(record, line) for record, line in lookup.rows_by_id(tx, ids)}
         return live, lookup.segments_by_id(tx, [job_id for job_id in ids if job_id not in live])
@@ -56,7 +56,7 @@ def get_jobs(context: Context, tiers: Tiers, ids: Sequence[str], on_unread: OnUn
         wanted, failures = set(ids) - found.keys(), []
         for segment in candidates:
             try:
-                for line in _lines_of(tiers.plain(segment), wanted.difference(segment.removed)):
+                for line in _lines_of(context.tiers.plain(segment), wanted.difference(segment.removed)):
                     hit = Hit(decode_record(line), line, segment)
                     found[hit.record.id] = max(found.get(hit.record.id, hit), hit, key=lambda copy: copy.recency)
             except (SegmentDamaged, TierUnavailable) as error:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.format.bloom import probes_for
 from afterwork.archive.query.get import Hit, OnUnread
 from afterwork.archive.query.scan import Scanner
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
 from afterwork.model.errors import MissingKey, SegmentDamaged, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.ids import HIGHEST_ID, LOWEST_ID
@@ -35,8 +35,7 @@ class _Moved(Exception):
 class Search:
     def __init__(
         self,
-        context: Context,
-        tiers: Tiers,
+        context: ArchiveContext,
         wanted: Filter,
         *,
         newest_first: bool = False,
@@ -47,8 +46,8 @@ class Search:
     ) -> None:
         """Without `on_unread`, a segment that cannot be read raises."""
         self._context = context
-        self._tiers = tiers
         self._wanted = wanted
+        self._probes = probes_for(wanted)
         self._descending = newest_first
         self._cursor = after or (HIGHEST_ID if newest_first else LOWEST_ID)
         self._with_schedules = with_schedules
@@ -60,7 +59,7 @@ class Search:
 
     def __iter__(self) -> Iterator[Hit]:
         limit = _FIRST_PAGE
-        with closing(Scanner(self._tiers, self._wanted.needles())) as scanner:
+        with closing(Scanner(self._context.tiers, self._wanted.needles())) as scanner:
             while True:
                 page = self._read_page(limit)
                 try:
@@ -93,7 +92,7 @@ class Search:
     def _read_page(self, limit: int) -> Page:
         options: dict[str, Any] = {"descending": self._descending, "with_schedules": self._with_schedules}
         return self._context.db.snapshot(
-            lambda tx: lookup.read_page(tx, self._wanted, self._cursor, row_limit=limit, **options)
+            lambda tx: lookup.read_page(tx, self._wanted, self._probes, self._cursor, row_limit=limit, **options)
         )
 
     def _key(self, job_id: str) -> str:

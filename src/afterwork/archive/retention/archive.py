@@ -14,8 +14,9 @@ from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, DatabaseTimeout, DatabaseUnavailable
 from afterwork.model.instants import next_month, span, to_datetime
-from afterwork.model.job import FINAL_STATUSES, SCHEDULES_QUEUE
+from afterwork.model.job import FINAL_STATUSES
 from afterwork.model.results import ArchiveResult, ratio
+from afterwork.model.schedule import Count, is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import finished, journal
 from afterwork.store.bounded_reads import is_cut_short, next_limit
@@ -82,14 +83,14 @@ class Archiver:
         for backlog in self._backlogs:
             taken = int(min(self._measure(finished.count_between, backlog), batches * backlog.limit))
             batches -= math.ceil(taken / backlog.limit)
-            total += taken if backlog.queue != SCHEDULES_QUEUE else 0
+            total += Count.of(backlog.queue, taken).jobs
         return total
 
     def dry_run(self, max_batches: int | None) -> ArchiveResult:
         self.result.dry_run = True
         self.result.jobs_archived = self.total(max_batches)
         for backlog in self._backlogs if max_batches is None else ():
-            if backlog.queue == SCHEDULES_QUEUE:
+            if is_schedules(backlog.queue):
                 self.result.schedules_archived += self._measure(finished.count_between, backlog)
             else:
                 self.result.original_bytes += self._measure(finished.bytes_between, backlog)
@@ -183,16 +184,14 @@ class Archiver:
         backlog.taken_until[0] = max(rows)[0]
         sealed = seal(lines, backlog.queue, backlog.status, self._stamp, backlog.config)
         store_locally(tx, sealed)
-        jobs = 0 if backlog.queue == SCHEDULES_QUEUE else len(lines)
-        journal.record(tx, self._operation, jobs, len(sealed.body))
+        journal.record(tx, self._operation, sealed.header.count.jobs, len(sealed.body))
         return sealed.header, next_limit(backlog.limit, lines)
 
     def _count(self, header: Segment) -> None:
         result = self.result
         result.segments += 1
-        if header.queue == SCHEDULES_QUEUE:
-            result.schedules_archived += header.jobs
-        else:
+        result.schedules_archived += header.count.schedules
+        if header.count.jobs:
             result.jobs_archived += header.jobs
             result.bytes_archived += header.stored_bytes
             result.original_bytes += header.original_bytes

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.retention.move import Move, Overtaken
-from afterwork.archive.tiers import Tiers
 from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, DatabaseError, TierUnavailable
 from afterwork.model.ids import age_of
@@ -20,7 +20,7 @@ class Leftovers:
     objects: set[tuple[str, str]] = field(default_factory=set)
 
 
-def collect_garbage(context: Context, tiers: Tiers, should_stop: Callable[[], bool] = lambda: False) -> Leftovers:
+def collect_garbage(context: ArchiveContext, should_stop: Callable[[], bool] = lambda: False) -> Leftovers:
     """Returns the objects that could not be deleted, and why."""
     left = Leftovers()
     reached: dict[str, bool] = {}
@@ -37,11 +37,11 @@ def collect_garbage(context: Context, tiers: Tiers, should_stop: Callable[[], bo
             try:
                 if tier not in reached:
                     reached[tier] = False
-                    reached[tier] = bool(tiers[tier].identify())
+                    reached[tier] = bool(context.tiers[tier].identify())
                 if not reached[tier]:
                     left.objects.add((tier, name))
                     continue
-                _delete(context, tiers, entries)
+                _delete(context, entries)
                 swept.update(entry.id for entry in entries)
             except Overtaken:
                 continue
@@ -67,10 +67,10 @@ def _is_garbage(context: Context, entry: Entry) -> bool:
     return changed and context.db.write(lambda tx: garbage.condemn(tx, entry.id))
 
 
-def _delete(context: Context, tiers: Tiers, entries: list[Entry]) -> None:
-    tier, name = tiers[entries[0].tier], entries[0].object
+def _delete(context: ArchiveContext, entries: list[Entry]) -> None:
+    tier, name = context.tiers[entries[0].tier], entries[0].object
     if alive := context.db.read(lambda tx: catalog.in_object(tx, tier.name, name)):
-        rewrite = Move(context, tiers, tier, [[segment] for segment in alive])
+        rewrite = Move(context, tier, [[segment] for segment in alive])
         rewrite.run()
         if rewrite.damaged:
             raise rewrite.damaged[0]

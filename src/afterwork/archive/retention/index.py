@@ -1,10 +1,9 @@
-"""Gives segments their value sieves. Archiving leaves this to the pass, as it would take a third longer."""
+"""Builds each segment's Bloom filter of values. Archiving would take a third longer if it did so itself."""
 
 import msgspec
 
-from afterwork.archive.format.bloom import PASSES_ALL, value_sieve
-from afterwork.archive.tiers import Tiers
-from afterwork.context import Context
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.format.bloom import PASSES_ALL, value_bloom
 from afterwork.model.segment import Segment
 from afterwork.store import catalog
 
@@ -20,9 +19,9 @@ def value_bloom_for(header: Segment, plain: bytes) -> bytes:
     if header.encrypted:
         return PASSES_ALL
     lines = _decode_payloads(plain)
-    return value_sieve(b"".join([line.payload for line in lines]), len(lines))
+    return value_bloom(b"".join([line.payload for line in lines]), len(lines))
 
 
-def add_value_bloom(context: Context, tiers: Tiers, header: Segment) -> None:
-    sieve = value_bloom_for(header, tiers.plain(header))
-    context.db.write(lambda tx: catalog.set_value_bloom(tx, header.id, sieve))
+def add_value_bloom(context: ArchiveContext, header: Segment) -> None:
+    bloom = value_bloom_for(header, context.tiers.plain(header))
+    context.db.write(lambda tx: catalog.set_value_bloom(tx, header.id, bloom))

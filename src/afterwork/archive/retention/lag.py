@@ -44,7 +44,7 @@ def _archiving(context: Context, guard: Guard) -> Iterator[Lag]:
 
 
 def _moving(context: Context, guard: Guard, totals: list[Totals]) -> Iterator[Lag]:
-    ages = {route.name: route.move_after for route in routes(context.settings.tiers)}
+    ages = {tier: route.move_after for tier, route in routes(context.settings.tiers).items()}
     for row in totals if context.policies.default.enabled else ():
         if (age := ages.get(row.tier)) is not None:
             late = guard.now - row.oldest_archived - span(age)

@@ -8,12 +8,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.format import codec
 from afterwork.archive.format.segment import UNCOMPRESSED, Sealed, Stamp, config_for, reseal
-from afterwork.archive.tiers import Tiers
 from afterwork.archive.tiers.base import Tier
-from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, SegmentDamaged, SegmentMissing, VerificationFailed
 from afterwork.model.ids import age_of, new_id
 from afterwork.model.segment import Segment, SegmentIndex
@@ -27,10 +26,9 @@ class Overtaken(Exception):
 
 
 class Move:
-    def __init__(self, context: Context, tiers: Tiers, target: Tier, groups: Sequence[Sequence[Segment]]) -> None:
+    def __init__(self, context: ArchiveContext, target: Tier, groups: Sequence[Sequence[Segment]]) -> None:
         """Each group becomes one new segment, and they all go into one object."""
         self._context = context
-        self._tiers = tiers
         self._target = target
         self._groups = groups
         self._sources = [segment for group in groups for segment in group]
@@ -72,19 +70,19 @@ class Move:
         first, context = group[0], self._context
         to_files = bool(self._target.object_bytes)
         if len(group) == 1 and not first.removed and (to_files or first.codec != "parquet"):
-            body = self._tiers[first.tier].read(first)
+            body = self._context.tiers[first.tier].read(first)
             codec.verified(first, codec.decompress(first, body))
             index = context.db.read(lambda tx: catalog.index_of(tx, first.id))
             if index is None:
                 raise Overtaken
             return Sealed(first, index, body)
-        entries = [(one, Stamp.of(segment, one)) for segment in group for one in self._tiers.records(segment)]
+        entries = [(one, Stamp.of(segment, one)) for segment in group for one in self._context.tiers.records(segment)]
         config = UNCOMPRESSED if to_files else config_for(context.policies.for_queue(first.queue), context.archival)
         return reseal(entries, config)
 
     def _read_back(self, header: Segment) -> None:
         try:
-            self._tiers.plain(header)
+            self._context.tiers.plain(header)
         except SegmentDamaged as error:
             self._context.db.read(self._require_unchanged)
             raise VerificationFailed(f"A copy did not read back, so nothing moved. {error}") from None

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import msgspec
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import store_configured_guards
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.deletion.purge import Purge
@@ -17,28 +18,26 @@ from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.index import add_value_bloom
 from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_to_move
 from afterwork.archive.retention.move import Move, Overtaken
-from afterwork.archive.tiers import Tiers
+from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
-from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, DatabaseUnavailable, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.instants import DAY, span, to_datetime
-from afterwork.model.job import SCHEDULES_QUEUE
 from afterwork.model.results import LastPass, PassResult
 from afterwork.store import activity, catalog, finished, logs, meta
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
-BY = "worker_pool"
+WORKERS = "worker_pool"  # who the journal names for a pass that no person asked for
 REASON = "automatic"
 
 _LOG_BATCH = 5000
 _ACTIVITY_KEPT = 8 * DAY
 
 
-def run_pass(context: Context, tiers: Tiers, should_stop: Callable[[], bool] = lambda: False) -> PassResult:
+def run_pass(context: ArchiveContext, by: str, should_stop: Callable[[], bool] = lambda: False) -> PassResult:
     context.db.require_queue("run a retention pass")
-    return _Pass(context, tiers, should_stop).run()
+    return _Pass(context, by, should_stop).run()
 
 
 def last_pass(tx: Tx) -> LastPass | None:
@@ -46,25 +45,25 @@ def last_pass(tx: Tx) -> LastPass | None:
     return msgspec.json.decode(stored, type=LastPass) if stored else None
 
 
-def routes(tiers: dict[str, TierSettings]) -> list[TierSettings]:
+def routes(tiers: dict[str, TierSettings]) -> dict[str, Route]:
     """The tiers that pass jobs on, each before its target, so that one pass can carry a job all the way."""
 
     def steps_left(tier: TierSettings) -> int:
-        return 1 + steps_left(tiers[tier.target]) if tier.target else 0
+        return 1 + steps_left(tiers[tier.route.target]) if tier.route.target else 0
 
-    moving = [tier for tier in tiers.values() if tier.target and tier.move_after is not None]
-    return sorted(moving, key=steps_left, reverse=True)
+    moving = [tier for tier in tiers.values() if tier.route.target and tier.route.move_after is not None]
+    return {tier.name: tier.route for tier in sorted(moving, key=steps_left, reverse=True)}
 
 
 class _Pass:
     """Each step fails alone: its error is logged and reported, and the next step runs."""
 
-    def __init__(self, context: Context, tiers: Tiers, should_stop: Callable[[], bool]) -> None:
+    def __init__(self, context: ArchiveContext, by: str, should_stop: Callable[[], bool]) -> None:
         self._context = context
-        self._tiers = tiers
+        self._by = by
         self._should_stop = should_stop
         self._result = PassResult()
-        self._unreachable = tiers.check()
+        self._unreachable = context.tiers.check()
         self._now = context.db.now()
 
     def run(self) -> PassResult:
@@ -93,7 +92,7 @@ class _Pass:
         return self._result
 
     def _archive(self) -> None:
-        archiver = Archiver(self._context, reason=REASON, by=BY)
+        archiver = Archiver(self._context, reason=REASON, by=self._by)
         archived = archiver.run(lambda: None, self._should_stop)
         self._result.jobs_archived = archived.jobs_archived
         self._result.schedules_archived = archived.schedules_archived
@@ -103,9 +102,9 @@ class _Pass:
 
     def _merge(self) -> None:
         for name in self._context.settings.tiers.keys() - self._unreachable.keys():
-            if not self._tiers[name].object_bytes:  # files are merged as more is moved into them
+            if not self._context.tiers[name].object_bytes:  # files are merged as more is moved into them
                 with self._isolated():
-                    for merge in self._relocate(name, objects_to_merge(self._context, name)):
+                    for merge in self._copy_into(name, objects_to_merge(self._context, name)):
                         self._result.segments_merged += len(merge.copied)
 
     def _index(self) -> None:
@@ -115,30 +114,29 @@ class _Pass:
             if header.tier not in self._unreachable:
                 # A body that is gone was moved meanwhile; if it was lost, moving it and `verify` say so.
                 with self._isolated(), suppress(SegmentMissing):
-                    add_value_bloom(self._context, self._tiers, header)
+                    add_value_bloom(self._context, header)
 
     def _move(self) -> None:
-        for route in routes(self._context.settings.tiers):
-            if self._context.policies.default.enabled and route.name not in self._unreachable:
+        for source, route in routes(self._context.settings.tiers).items():
+            if self._context.policies.default.enabled and source not in self._unreachable:
                 target, until = route.target or "", self._now - span(route.move_after or timedelta())
                 with self._isolated():
                     if target not in self._unreachable:
-                        self._move_on(route.name, target, until)
+                        self._move_on(source, target, until)
                 if target in self._unreachable and route.on_unreachable == "delete":
-                    self._drop(route.name, target, until)
+                    self._drop(source, target, until)
 
     def _move_on(self, source: str, target: str, until: int) -> None:
         operation = self._operation("move", None, {"from": source, "to": target})
-        objects = objects_to_move(self._context, source, self._tiers[target], until)
-        for move in self._relocate(target, objects, operation):
-            moved = [one for one in move.copied if one.tier != target and one.queue != SCHEDULES_QUEUE]
-            self._result.jobs_moved += sum(segment.jobs for segment in moved)
+        objects = objects_to_move(self._context, source, self._context.tiers[target], until)
+        for move in self._copy_into(target, objects, operation):
+            self._result.jobs_moved += sum(one.count.jobs for one in move.copied if one.tier != target)
 
-    def _relocate(self, target: str, objects: Iterable[Groups], operation: Operation | None = None) -> Iterator[Move]:
+    def _copy_into(self, target: str, objects: Iterable[Groups], operation: Operation | None = None) -> Iterator[Move]:
         for groups in objects:
             if self._should_stop():
                 return
-            move = Move(self._context, self._tiers, self._tiers[target], groups)
+            move = Move(self._context, self._context.tiers[target], groups)
             try:
                 move.run(operation)
             except Overtaken:
@@ -149,7 +147,7 @@ class _Pass:
 
     def _drop(self, source: str, target: str, until: int) -> None:
         operation = self._operation("drop", None, {"from": source, "unreachable": target})
-        purge = Purge(self._context, self._tiers, operation)
+        purge = Purge(self._context, operation)
         dropped = purge.run(lambda _: until, tier=source, all_archived_until=until, should_stop=self._should_stop)
         self._result.jobs_dropped += dropped.jobs_purged
         self._result.jobs_kept += dropped.jobs_kept
@@ -169,7 +167,7 @@ class _Pass:
             expired = Filter(queue=queue, status=(status,), finished_before=before, archived=False)
             operation = operations.setdefault(queue, self._operation("delete", queue, {}))
             with self._isolated(f"Deleting from queue {queue} failed: "):
-                for hits in in_batches(Search(context, self._tiers, expired) if oldest < before else ()):
+                for hits in in_batches(Search(context, expired) if oldest < before else ()):
                     if self._should_stop():
                         return
                     taken, kept = guard.destroy_jobs(operation, hits)
@@ -185,7 +183,7 @@ class _Pass:
 
         cutoffs = [until for queue in ("*", *policies.queues) if (until := until_for(queue)) is not None]
         if cutoffs:
-            purge = Purge(self._context, self._tiers, self._operation("purge", None, {}))
+            purge = Purge(self._context, self._operation("purge", None, {}))
             purged = purge.run(until_for, archived_until=max(cutoffs), should_stop=self._should_stop)
             self._result.jobs_purged += purged.jobs_purged
             self._result.jobs_kept += purged.jobs_kept
@@ -193,11 +191,11 @@ class _Pass:
                 self._fail(error)
 
     def _collect(self) -> None:
-        for error in collect_garbage(self._context, self._tiers, self._should_stop).errors:
+        for error in collect_garbage(self._context, self._should_stop).errors:
             self._fail(error, logging.CRITICAL)
 
     def _prune(self) -> None:
-        database, kept = self._context.db, self._context.settings.log_retention
+        database, kept = self._context.db, self._context.settings.passes.log_retention
         database.write(lambda tx: activity.prune(tx, self._now - _ACTIVITY_KEPT))
         while kept is not None and not self._should_stop():
             deleted = database.write(lambda tx: logs.delete_some(tx, self._now - span(kept), _LOG_BATCH))
@@ -211,7 +209,7 @@ class _Pass:
         meta.put(tx, "last_pass", msgspec.json.encode(LastPass(at, errors[:20], last_good)).decode())
 
     def _operation(self, action: str, queue: str | None, details: dict[str, str]) -> Operation:
-        return Operation(action, BY, self._now, queue, REASON, details)
+        return Operation(action, self._by, self._now, queue, REASON, details)
 
     @contextmanager
     def _isolated(self, prefix: str = "") -> Iterator[None]:

@@ -89,6 +89,6 @@ class Tiers:
                 with needs_extra("parquet", "A Parquet tier"):
                     from afterwork.archive.tiers.parquet import ParquetTier
                 return ParquetTier(name, url)
-            return ArchiveDatabase(name, Database(url, context.clock, set_up_sqlite=False), context.db)
+            return ArchiveDatabase(name, Database(url, context.clock, "archive"), context.db)
         except ConfigError as error:
             raise type(error)(f"[tiers.{name}] {error}") from None

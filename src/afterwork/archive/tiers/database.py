@@ -30,7 +30,7 @@ class ArchiveDatabase(Tier):
             identity = self._stored_identity()
             if not check_only:
                 return self._database.migrate("archive")
-        return migrations.VERSION - identity.version if identity and identity.role == "archive" else 1
+        return self._database.missing_migrations() if identity and identity.role == "archive" else 1
 
     def is_new(self) -> bool:
         with self.reaching():

@@ -13,16 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from afterwork.archive.format import codec, parquet
+from afterwork.archive.format import codec, parquet, version1
 from afterwork.archive.format.columns import COLUMNS_FORMAT, check_format, flatten, unflatten
 from afterwork.archive.format.segment import Sealed, Stamp, line_under
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.files import place_for
 from afterwork.model.errors import AfterworkError, SegmentDamaged
 from afterwork.model.instants import month_of
-from afterwork.model.job import SCHEDULES_QUEUE
 from afterwork.model.record import decode_record
-from afterwork.model.segment import MAX_SEGMENT_BYTES, Segment
+from afterwork.model.schedule import is_schedules
+from afterwork.model.segment import MAX_SEGMENT_BYTES, SEGMENT_FORMAT, Segment
 
 # Without it, an unmounted disk would look like a tier whose files are all gone.
 _MARKER = "_afterwork.json"
@@ -46,19 +46,20 @@ class ParquetTier(Tier):
         self._footer = lru_cache(8)(self._read_footer)
 
     def folder_for(self, source: str, segment: Segment) -> str:
-        queue = "_schedules" if segment.queue == SCHEDULES_QUEUE else f"queue={_path_safe(segment.queue)}"
+        queue = "_schedules" if is_schedules(segment.queue) else f"queue={_path_safe(segment.queue)}"
         return f"{source}/{queue}/month={month_of(segment.finished_min)}/"
 
     def object_name(self, source: str, segment: Segment, fresh_id: str) -> str:
-        ending = _SCHEDULES if segment.queue == SCHEDULES_QUEUE else _JOBS
+        ending = _SCHEDULES if is_schedules(segment.queue) else _JOBS
         return super().object_name(source, segment, fresh_id) + ending
 
     def migrate(self, check_only: bool) -> int:
-        if self._marker():
+        old = self._marker()
+        if old and old.format == COLUMNS_FORMAT:
             return 0
         if not check_only:
             with self.reaching():
-                marker = _Marker(COLUMNS_FORMAT, secrets.token_hex(8))
+                marker = _Marker(COLUMNS_FORMAT, old.name if old else secrets.token_hex(8))
                 self._place.publish(_MARKER, io.BytesIO(msgspec.json.encode(marker)))
         return 1
 
@@ -77,6 +78,8 @@ class ParquetTier(Tier):
                 headers = self._build(file, name, segments)
                 if headers:
                     file.seek(0)
+                    self.identify()
+                    self.migrate(check_only=False)  # beside a SQLite queue, which migrates by itself
                     with self.reaching():
                         self._place.publish(name, file)
         except OSError as error:
@@ -90,8 +93,9 @@ class ParquetTier(Tier):
         with parquet.open_writer(file) as writer:
             for header, _, body in segments:
                 records = map(decode_record, codec.decompress(header, body).splitlines())
-                start = file.tell()
-                parquet.write_row_group(writer, [flatten(one, Stamp.of(header, one)) for one in records])
+                start, rows = file.tell(), [flatten(one, Stamp.of(header, one)) for one in records]
+                parquet.write_row_group(writer, rows)
+                header = replace(header, format=SEGMENT_FORMAT, checksum=codec.checksum(parquet.checked_bytes(rows)))
                 place = {"tier": self.name, "object": name, "part": len(headers)}
                 headers.append(replace(header, codec="parquet", stored_bytes=file.tell() - start, **place))
             writer.add_key_value_metadata({_HEADERS_KEY: msgspec.json.encode(headers)})
@@ -106,6 +110,9 @@ class ParquetTier(Tier):
             with self._place.open(header.object) as file:
                 reader = pq.ParquetFile(file, metadata=footer, pre_buffer=True, page_checksum_verification=True)
                 rows = parquet.to_rows(reader.read_row_group(header.part, use_threads=False))
+            codec.require_checksum(
+                header, version1.body_of(header, rows) if header.format == 1 else parquet.checked_bytes(rows, rows[0])
+            )
             latest = Stamp(header.archived_at, header.reason, header.archived_by)
             lines = [line_under(latest, record, stamp or latest) for record, stamp in map(unflatten, rows)]
         except FileNotFoundError:

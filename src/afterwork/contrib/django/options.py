@@ -6,13 +6,15 @@ from typing import Any
 from django.conf import settings
 from django.utils.module_loading import import_string
 
+from afterwork.config.settings import keys_in
 from afterwork.model.errors import ConfigError, unknown_name
-from afterwork.queue.options import TaskKeys, task_options
+from afterwork.model.keys import keys_of
+from afterwork.queue.options import ScheduleOptions, TaskOptions
 
+_SCHEDULE_KEYS = keys_of(ScheduleOptions).keys()
 # Django's own decorator sets the queue and the priority.
-_TASK_KEYS = TaskKeys.__annotations__.keys() - {"queue", "priority"}
-_SCHEDULE_KEYS = {"cron", "timezone", "overlap"}
-_APP_KEYS = {"archive", "tiers", "queues", "encryption", "max_payload_size"}
+_TASK_KEYS = keys_of(TaskOptions).keys() - _SCHEDULE_KEYS - {"queue", "priority"}
+_APP_KEYS = keys_in("").keys() - {"app", "database"}
 _OWN_KEYS = {"database", "modules", "autodiscover", "tasks"}
 
 
@@ -29,7 +31,7 @@ class BackendOptions:
         self.app_settings = {key: given[key] for key in given.keys() & _APP_KEYS}
         # Django runs a task once, so a task that is not written for retries gets none.
         self._for_all = {"max_attempts": 1} | {key: given[key] for key in given.keys() & _TASK_KEYS}
-        task_options(self._for_all)
+        TaskOptions(**self._for_all)
         self.tasks = {
             name: _table(table, f"The options of {name}", _TASK_KEYS | _SCHEDULE_KEYS)
             for name, table in _table(given.get("tasks", {}), "`tasks`").items()

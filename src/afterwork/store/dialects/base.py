@@ -12,10 +12,10 @@ from sqlalchemy import URL, Column, ColumnElement, Engine, Executable, Index, Ta
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from afterwork.model.errors import AfterworkError
-from afterwork.store.transaction import Params, Tx
+from afterwork.store.session import Params, Session
 
 Mode = Literal["write", "snapshot", "probe"]
-Take = Callable[[Tx, Params], list[tuple[int, bytes]]]
+Take = Callable[[Session, Params], list[tuple[int, bytes]]]
 
 
 class Compiled(NamedTuple):
@@ -27,7 +27,7 @@ class Compiled(NamedTuple):
 
 class Names(NamedTuple):
     table: Any  # with the one column `name`
-    params: Callable[[Tx], Params]  # for the statement that uses it
+    params: Callable[[Session], Params]  # for the statement that uses it
 
 
 class Dialect(ABC):
@@ -62,18 +62,18 @@ class Dialect(ABC):
     def exists(self) -> bool:
         return True
 
-    def read_clock(self, tx: Tx) -> int:
-        return int(tx.scalar(select(self.now)))
+    def read_clock(self, session: Session) -> int:
+        return int(session.scalar(select(self.now)))
 
     def cause(self, error: Exception) -> str:
         # Later lines may quote a row.
         return str(error).partition("\n")[0]
 
-    def run(self, tx: Tx, sql: str) -> None:
-        tx.driver.cursor().execute(sql)
+    def run(self, session: Session, sql: str) -> None:
+        session.driver.cursor().execute(sql)
 
-    def rollback(self, tx: Tx) -> None:
-        tx.driver.rollback()
+    def rollback(self, session: Session) -> None:
+        session.driver.rollback()
 
     def compile(self, statement: Any, columns: Iterable[str] | None = None) -> Compiled:
         compiled = statement.compile(dialect=self.compiler, **({"column_keys": list(columns)} if columns else {}))
@@ -82,21 +82,21 @@ class Dialect(ABC):
         expanded = compiled.construct_expanded_state(compiled.params)
         return Compiled(expanded.statement, expanded.parameters)
 
-    def fetch(self, tx: Tx, compiled: Compiled, params: Params) -> Sequence[Any]:
-        cursor = tx.driver.cursor()
+    def fetch(self, session: Session, compiled: Compiled, params: Params) -> Sequence[Any]:
+        cursor = session.driver.cursor()
         cursor.execute(compiled.sql, {**compiled.defaults, **params})
         return cursor.fetchall()  # type: ignore[no-any-return]
 
-    def delete(self, tx: Tx, table: Table, ids: list[str], token: int | None) -> int:
+    def delete(self, session: Session, table: Table, ids: list[str], token: int | None) -> int:
         statement = sqlalchemy.delete(table).where(self.among(table.c.id, ids))
-        return tx.execute(statement if token is None else statement.where(table.c.token == token)).rowcount
+        return session.execute(statement if token is None else statement.where(table.c.claim_token == token)).rowcount
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         """An INSERT that, on meeting a key, replaces or adds to these columns; with none it does nothing."""
         return self._upserts(table, replace, add)
 
-    def insert_one(self, tx: Tx, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
-        self.insert(tx, table, columns, [row])
+    def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
+        self.insert(session, table, columns, [row])
 
     def using(self, query: Any, index: Index) -> Any:
         """Makes a query use that index, where the planner needs telling."""
@@ -124,25 +124,22 @@ class Dialect(ABC):
         names = select(first.label("name")).cte(recursive=True)
         following = select(func.min(column)).where(*where, column > names.c.name).scalar_subquery()
         names = names.union_all(select(following).where(names.c.name.is_not(None)))
-        return Names(select(names.c.name).where(names.c.name.is_not(None)).subquery(), lambda tx: {})
+        return Names(select(names.c.name).where(names.c.name.is_not(None)).subquery(), lambda session: {})
 
-    def migration_lock(self, tx: Tx) -> AbstractContextManager[None]:
+    def migration_lock(self, session: Session) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def schema_extras(self) -> list[Executable]:
-        return []
 
     def make_way(self) -> None:  # noqa: B027
         """Called between batches of bulk work, for databases where it would starve other writers."""
 
-    def notify(self, tx: Tx) -> None:  # noqa: B027
+    def notify(self, session: Session) -> None:  # noqa: B027
         """Wakes idle workers for a change other than an insert."""
 
     def watch(self, engine: Engine, wake: Callable[[], None], stop: threading.Event) -> None:
         while not stop.wait(0.1):
             wake()
 
-    def oldest_transaction(self, tx: Tx) -> tuple[int, float] | None:
+    def oldest_transaction(self, session: Session) -> tuple[int, float] | None:
         """The session id and age in seconds of the transaction that holds back clean-up the longest."""
         return None
 
@@ -153,14 +150,14 @@ class Dialect(ABC):
     def prepare_connection(self, driver: Any) -> None: ...
 
     @abstractmethod
-    def begin(self, tx: Tx, mode: Mode) -> bool:
+    def begin(self, session: Session, mode: Mode) -> bool:
         """Returns whether a transaction is now open."""
 
     @abstractmethod
     def classify(self, error: Exception) -> type[AfterworkError]: ...
 
     @abstractmethod
-    def find_table(self, name: str) -> Executable: ...
+    def find_column(self, table: str, name: str) -> Executable: ...
 
     @abstractmethod
     def find_index(self, name: str) -> Executable: ...
@@ -176,7 +173,9 @@ class Dialect(ABC):
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]: ...
 
     @abstractmethod
-    def insert(self, tx: Tx, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None: ...
+    def insert(
+        self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]
+    ) -> None: ...
 
     @abstractmethod
     def build_upsert(self, table: Table, replace: Sequence[str], add: Sequence[str]) -> Executable: ...

@@ -26,7 +26,7 @@ from afterwork.model.record import id_of_line
 from afterwork.model.text import MAX_QUEUE_LENGTH
 from afterwork.store.bounded_reads import read_bounded, select_bounded
 from afterwork.store.dialects.base import Dialect, Mode, Names, Take, upsert_changes
-from afterwork.store.transaction import Params, Tx
+from afterwork.store.session import Params, Session
 
 _STATEMENT_BYTES = 1 << 20
 _ERRORS: dict[int, type[AfterworkError]] = {
@@ -68,15 +68,15 @@ class MySQL(Dialect):
         cursor.execute("SELECT @@max_allowed_packet")
         self._max_packet = cursor.fetchone()[0]
 
-    def begin(self, tx: Tx, mode: Mode) -> bool:
+    def begin(self, session: Session, mode: Mode) -> bool:
         if mode == "snapshot":
-            self.run(tx, "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            self.run(session, "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         if mode != "probe":
-            self.run(tx, "START TRANSACTION")
+            self.run(session, "START TRANSACTION")
         return mode != "probe"
 
-    def run(self, tx: Tx, sql: str) -> None:
-        tx.driver.query(sql)
+    def run(self, session: Session, sql: str) -> None:
+        session.driver.query(sql)
 
     def classify(self, error: Exception) -> type[AfterworkError]:
         code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
@@ -85,23 +85,25 @@ class MySQL(Dialect):
     def cause(self, error: Exception) -> str:
         return str(error.args[-1] if error.args else "") or "the connection was lost"
 
-    def find_table(self, name: str) -> Executable:
-        query = "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = :name"
-        return text(query).bindparams(name=name)
+    def find_column(self, table: str, name: str) -> Executable:
+        query = "SELECT 1 FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name = :table"
+        return text(f"{query} AND column_name = :name").bindparams(table=table, name=name)
 
     def find_index(self, name: str) -> Executable:
         query = "SELECT 1 FROM information_schema.statistics WHERE table_schema = DATABASE() AND index_name = :name"
         return text(query).bindparams(name=name)
 
     @contextmanager
-    def migration_lock(self, tx: Tx) -> Iterator[None]:
-        if not tx.scalar(text(f"SELECT GET_LOCK({_LOCK_NAME}, 240)")):
+    def migration_lock(self, session: Session) -> Iterator[None]:
+        if not session.scalar(text(f"SELECT GET_LOCK({_LOCK_NAME}, 240)")):
             raise DatabaseTimeout("Another process has been migrating this database for four minutes.")
         try:
+            self.run(session, "SET lock_wait_timeout = 20")  # whoever comes after waits behind a change to a table
             yield
-            self.run(tx, "COMMIT")  # before the next process looks
+            self.run(session, "COMMIT")  # before the next process looks
         finally:
-            tx.execute(text(f"SELECT RELEASE_LOCK({_LOCK_NAME})"))
+            self.run(session, "SET lock_wait_timeout = DEFAULT")
+            session.execute(text(f"SELECT RELEASE_LOCK({_LOCK_NAME})"))
 
     def using(self, query: Any, index: Index) -> Any:
         # A filesort would lock every candidate row.
@@ -123,21 +125,21 @@ class MySQL(Dialect):
         query = select_bounded(table, order).where(where).order_by(order).limit(sa.bindparam("limit"))
         compiled = self.compile(self.using(query, index).with_for_update(skip_locked=True))
 
-        def take(tx: Tx, params: Params) -> list[tuple[int, bytes]]:
-            rows = read_bounded(tx, table, self.fetch(tx, compiled, params))
+        def take(session: Session, params: Params) -> list[tuple[int, bytes]]:
+            rows = read_bounded(session, self.among, table, self.fetch(session, compiled, params))
             ids = [id_of_line(record) for _, record in rows]
-            if change is None:
-                tx.delete(table, ids)
+            if ids and change is None:
+                self.delete(session, table, ids, None)
             elif ids:
-                tx.execute(self.by_id(sa.update(table)).where(self.among(table.c.id, ids)).values(change), params)
+                session.execute(self.by_id(sa.update(table)).where(self.among(table.c.id, ids)).values(change), params)
             return rows
 
         return take
 
-    def delete(self, tx: Tx, table: Table, ids: list[str], token: int | None) -> int:
-        listed, fence = "','".join(ids), "" if token is None else f" AND token = {token:d}"
+    def delete(self, session: Session, table: Table, ids: list[str], token: int | None) -> int:
+        listed, fence = "','".join(ids), "" if token is None else f" AND claim_token = {token:d}"
         sql = f"DELETE t FROM {table.name} t FORCE INDEX (PRIMARY) WHERE id IN ('{listed}'){fence}"
-        return tx.driver.query(sql)  # type: ignore[no-any-return]
+        return session.driver.query(sql)  # type: ignore[no-any-return]
 
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         # The driver writes a tuple out as a list, far faster than one parameter for each id.
@@ -149,9 +151,9 @@ class MySQL(Dialect):
         following = select(column).where(*where, column > sa.bindparam("after")).order_by(column).limit(1)
         hop = self.compile(self.using(following, index))
 
-        def params(tx: Tx) -> Params:
+        def params(session: Session) -> Params:
             names: list[str] = []
-            while rows := self.fetch(tx, hop, {"after": names[-1] if names else ""}):
+            while rows := self.fetch(session, hop, {"after": names[-1] if names else ""}):
                 names.append(rows[0][0])
             return {"queue_names": msgspec.json.encode(names).decode()}
 
@@ -159,7 +161,7 @@ class MySQL(Dialect):
         listed = text(f"SELECT name FROM JSON_TABLE(:queue_names, '$[*]' COLUMNS ({name})) AS listed")
         return Names(listed.columns(name=sa.String).subquery(), params)
 
-    def insert(self, tx: Tx, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
+    def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         head = f"INSERT INTO {table.name} ({','.join(f'`{name}`' for name in columns)}) VALUES ".encode()
         values: list[bytes] = []
         size = 0
@@ -167,17 +169,17 @@ class MySQL(Dialect):
             values.append(b",".join([_LITERALS[type(value)](value) for value in row]))
             size += len(values[-1])
             if size > _STATEMENT_BYTES:
-                self._send(tx, head, values)
+                self._send(session, head, values)
                 values, size = [], 0
         if values:
-            self._send(tx, head, values)
+            self._send(session, head, values)
 
-    def _send(self, tx: Tx, head: bytes, values: list[bytes]) -> None:
+    def _send(self, session: Session, head: bytes, values: list[bytes]) -> None:
         sql = b"%b(%b)" % (head, b"),(".join(values))
         # The server would just drop the connection, which looks like an outage.
         if len(sql) >= self._max_packet:
             raise RowRefused(f"A statement of {len(sql):,} bytes is over the server's max_allowed_packet.")
-        tx.driver.query(sql)
+        session.driver.query(sql)
 
     def build_upsert(self, table: Table, replace: Sequence[str], add: Sequence[str]) -> Executable:
         statement, key = mysql.insert(table), table.primary_key.columns[0]
@@ -185,13 +187,13 @@ class MySQL(Dialect):
             upsert_changes(table, statement.inserted, replace, add) or {key.name: key}
         )
 
-    def oldest_transaction(self, tx: Tx) -> tuple[int, float] | None:
+    def oldest_transaction(self, session: Session) -> tuple[int, float] | None:
         query = (
             "SELECT trx_mysql_thread_id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) "
             "FROM information_schema.innodb_trx ORDER BY trx_started LIMIT 1"
         )
         try:
-            return next(((session, float(age)) for session, age in tx.rows(text(query))), None)
+            return next(((session, float(age)) for session, age in session.rows(text(query))), None)
         except sa.exc.DBAPIError:  # it takes the PROCESS privilege
             return None
 

@@ -26,7 +26,7 @@ from afterwork.model.errors import (
 from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import Compiled, Dialect, Mode, Take, on_conflict
-from afterwork.store.transaction import Params, Tx
+from afterwork.store.session import Params, Session
 
 _MIGRATION_LOCK = int.from_bytes(b"afterwrk")
 # A queue table swings between empty and huge faster than its statistics follow. SET LOCAL leaves no
@@ -51,6 +51,11 @@ _ERRORS: dict[str, type[AfterworkError]] = {
     "25006": DatabaseUnavailable,  # read-only, as during a failover
 }
 _ONLY_ON_REQUEST = 1 << 30
+# Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
+_RELATION = (
+    "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
+    "WHERE relname = :name AND nspname = ANY(current_schemas(false))"
+)
 
 
 class Postgres(Dialect):
@@ -78,16 +83,16 @@ class Postgres(Dialect):
         if driver.execute("SELECT pg_backend_pid()").fetchall() == [(driver.info.backend_pid,)]:
             driver.prepare_threshold = _ONLY_ON_REQUEST
 
-    def begin(self, tx: Tx, mode: Mode) -> bool:
-        self.run(tx, _BEGIN[mode])
+    def begin(self, session: Session, mode: Mode) -> bool:
+        self.run(session, _BEGIN[mode])
         return True
 
-    def run(self, tx: Tx, sql: str) -> None:
-        _check(tx.driver.pgconn.exec_(sql.encode()))
+    def run(self, session: Session, sql: str) -> None:
+        _check(session.driver.pgconn.exec_(sql.encode()))
 
-    def rollback(self, tx: Tx) -> None:
-        tx.driver.rollback()
-        if tx.driver.closed:
+    def rollback(self, session: Session) -> None:
+        session.driver.rollback()
+        if session.driver.closed:
             raise psycopg.OperationalError("the connection is closed")
 
     def classify(self, error: Exception) -> type[AfterworkError]:
@@ -99,41 +104,22 @@ class Postgres(Dialect):
         lost = state[:2] in ("08", "53", "57", "58") or (not state and isinstance(error, psycopg.OperationalError))
         return DatabaseUnavailable if lost else DatabaseError
 
-    def find_table(self, name: str) -> Executable:
-        # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
-        query = "SELECT 1 FROM pg_class WHERE relname = :name AND relnamespace::regnamespace::text = ANY("
-        return text(query + "SELECT quote_ident(unnest(current_schemas(false))))").bindparams(name=name)
+    def find_column(self, table: str, name: str) -> Executable:
+        query = f"SELECT 1 FROM pg_attribute WHERE attname = :column AND attrelid IN ({_RELATION})"
+        return text(query).bindparams(name=table, column=name)
 
-    find_index = find_table
+    def find_index(self, name: str) -> Executable:
+        return text(_RELATION).bindparams(name=name)
 
     @contextmanager
-    def migration_lock(self, tx: Tx) -> Iterator[None]:
-        tx.execute(select(func.pg_advisory_xact_lock(sa.literal(_MIGRATION_LOCK, sa.BigInteger))))
+    def migration_lock(self, session: Session) -> Iterator[None]:
+        session.execute(select(func.pg_advisory_xact_lock(sa.literal(_MIGRATION_LOCK, sa.BigInteger))))
+        # Whoever comes after waits behind a change to a table, so that must not wait long itself.
+        self.run(session, "SET LOCAL lock_timeout = '20s'")
         yield
 
-    def schema_extras(self) -> list[Executable]:
-        statements = [
-            "CREATE OR REPLACE FUNCTION afterwork_wake() RETURNS trigger LANGUAGE plpgsql AS "
-            "$$ BEGIN NOTIFY afterwork; RETURN NULL; END $$",
-            "CREATE TRIGGER afterwork_wake AFTER INSERT ON afterwork_jobs EXECUTE FUNCTION afterwork_wake()",
-            # Shortening the file would take an exclusive lock on a table that soon grows again.
-            "ALTER TABLE afterwork_jobs SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false)",
-            # An update writes a new row here anyway, so keeping room in it gains nothing.
-            "ALTER TABLE afterwork_jobs ALTER token DROP DEFAULT, ALTER claimed_at DROP DEFAULT, "
-            "ALTER lease_until DROP DEFAULT, ALTER worker DROP DEFAULT",
-            # The default compression takes longer than all the rest of a large job's life. A build may lack lz4.
-            "ALTER TABLE afterwork_jobs ALTER record SET STORAGE EXTERNAL",
-            "DO $$ BEGIN EXECUTE 'ALTER TABLE afterwork_finished ALTER record SET COMPRESSION lz4'; "
-            "EXCEPTION WHEN feature_not_supported OR syntax_error THEN NULL; END $$",
-            # These are compressed or random already.
-            "ALTER TABLE afterwork_bodies ALTER body SET STORAGE EXTERNAL",
-            "ALTER TABLE afterwork_segments ALTER tag_sieve SET STORAGE MAIN, ALTER value_sieve SET STORAGE EXTERNAL",
-            "ALTER TABLE afterwork_locators ALTER fingerprints SET STORAGE EXTERNAL",
-        ]
-        return [text(statement) for statement in statements]
-
-    def fetch(self, tx: Tx, compiled: Compiled, params: Params) -> Sequence[Any]:
-        cursor = tx.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True, binary=True)
+    def fetch(self, session: Session, compiled: Compiled, params: Params) -> Sequence[Any]:
+        cursor = session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True, binary=True)
         return cursor.fetchall()  # type: ignore[no-any-return]
 
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
@@ -144,7 +130,7 @@ class Postgres(Dialect):
         statement = sa.delete(table) if change is None else sa.update(table).values(change)
         taken = statement.where(address == func.any(func.array(chosen))).returning(order, table.c.record)  # type: ignore[arg-type]
         compiled = self.compile(taken)
-        return lambda tx, params: self.fetch(tx, compiled, params)  # type: ignore[return-value]
+        return lambda session, params: self.fetch(session, compiled, params)  # type: ignore[return-value]
 
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         listed = sa.literal("{" + ",".join(ids) + "}", sa.Text)
@@ -153,13 +139,13 @@ class Postgres(Dialect):
     def contains(self, data: Any, needle: Any) -> ColumnElement[bool]:
         return func.pg_catalog.position(data, needle) > 0
 
-    def insert(self, tx: Tx, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
+    def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         if isinstance(rows, list) and len(rows) == 1:  # COPY takes two more round trips
-            return self.insert_one(tx, table, columns, rows[0])
+            return self.insert_one(session, table, columns, rows[0])
         types = [_wire_type(table.c[name]) for name in columns]
         ids = [position for position, name in enumerate(columns) if table.c[name].type is tables.ID]
         statement = f"COPY {table.name} ({','.join(columns)}) FROM STDIN (FORMAT BINARY)"
-        with tx.driver.cursor().copy(statement) as copy:
+        with session.driver.cursor().copy(statement) as copy:
             copy.set_types(types)
             write, unhex = copy.write_row, binascii.unhexlify
             for row in map(list, rows):
@@ -167,14 +153,14 @@ class Postgres(Dialect):
                     row[position] = row[position] and unhex(row[position].replace("-", ""))
                 write(row)
 
-    def insert_one(self, tx: Tx, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
-        tx.driver.execute(_insert_sql(table.name, columns), row, prepare=True)
+    def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
+        session.driver.execute(_insert_sql(table.name, columns), row, prepare=True)
 
     def build_upsert(self, table: Table, replace: Sequence[str], add: Sequence[str]) -> Executable:
         return on_conflict(postgresql.insert(table), replace, add)
 
-    def notify(self, tx: Tx) -> None:
-        self.run(tx, "NOTIFY afterwork")
+    def notify(self, session: Session) -> None:
+        self.run(session, "NOTIFY afterwork")
 
     def watch(self, engine: Engine, wake: Callable[[], None], stop: threading.Event) -> None:
         pooled = engine.raw_connection()
@@ -189,13 +175,13 @@ class Postgres(Dialect):
                         wake()
         super().watch(engine, wake, stop)
 
-    def oldest_transaction(self, tx: Tx) -> tuple[int, float] | None:
+    def oldest_transaction(self, session: Session) -> tuple[int, float] | None:
         query = (
             "SELECT pid, date_part('epoch', now() - xact_start) FROM pg_stat_activity "
             "WHERE datname = current_database() AND backend_type = 'client backend' AND xact_start IS NOT NULL "
             "AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) ORDER BY xact_start LIMIT 1"
         )
-        return next(((pid, age) for pid, age in tx.rows(text(query))), None)
+        return next(((pid, age) for pid, age in session.rows(text(query))), None)
 
 
 def _check(result: Any) -> None:

@@ -38,7 +38,7 @@ from afterwork.model.errors import (
 )
 from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import Dialect, Mode, Take, on_conflict
-from afterwork.store.transaction import Params, Tx
+from afterwork.store.session import Params, Session
 
 _LOCK_WAIT = 60
 _LOCK_POLL = 0.0005
@@ -108,7 +108,7 @@ class SQLite(Dialect):
     def exists(self) -> bool:
         return os.path.exists(str(self.url.database))
 
-    def read_clock(self, tx: Tx) -> int:
+    def read_clock(self, session: Session) -> int:
         return time.time_ns() // 1000  # the same clock as SQLite's, which stops at milliseconds
 
     def connect_args(self) -> dict[str, Any]:
@@ -122,11 +122,11 @@ class SQLite(Dialect):
         driver.execute("PRAGMA cache_size=-16000")
         driver.execute("PRAGMA journal_size_limit=67108864")
 
-    def begin(self, tx: Tx, mode: Mode) -> bool:
+    def begin(self, session: Session, mode: Mode) -> bool:
         if mode == "write":
-            _when_unlocked(tx.driver, "BEGIN IMMEDIATE")
+            _when_unlocked(session.driver, "BEGIN IMMEDIATE")
         elif mode == "snapshot":
-            tx.driver.execute("BEGIN")
+            session.driver.execute("BEGIN")
         return mode != "probe"
 
     def classify(self, error: Exception) -> type[AfterworkError]:
@@ -139,10 +139,11 @@ class SQLite(Dialect):
             return RowRefused
         return NotMigrated if "no such table: afterwork_" in str(error) else DatabaseError
 
-    def find_table(self, name: str) -> Executable:
-        return text("SELECT 1 FROM sqlite_master WHERE name = :name").bindparams(name=name)
+    def find_column(self, table: str, name: str) -> Executable:
+        return text("SELECT 1 FROM pragma_table_info(:table) WHERE name = :name").bindparams(table=table, name=name)
 
-    find_index = find_table
+    def find_index(self, name: str) -> Executable:
+        return text("SELECT 1 FROM sqlite_master WHERE name = :name").bindparams(name=name)
 
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]
@@ -155,11 +156,11 @@ class SQLite(Dialect):
         chosen = address.in_(select(func.json_each(sa.bindparam("addresses")).table_valued("value")))
         write = self.compile((sa.delete(table) if change is None else sa.update(table).values(change)).where(chosen))
 
-        def take(tx: Tx, params: Params) -> list[tuple[int, bytes]]:
-            [(addresses, keys, records)] = self.fetch(tx, read, params)
+        def take(session: Session, params: Params) -> list[tuple[int, bytes]]:
+            [(addresses, keys, records)] = self.fetch(session, read, params)
             if records is None:
                 return []
-            self.fetch(tx, write, {**params, "addresses": addresses})
+            self.fetch(session, write, {**params, "addresses": addresses})
             return list(zip(msgspec.json.decode(keys), records.split(b"\n"), strict=True))
 
         return take
@@ -170,17 +171,17 @@ class SQLite(Dialect):
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         return column.in_(select(func.json_each(msgspec.json.encode(ids).decode()).table_valued("value")))
 
-    def insert(self, tx: Tx, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
+    def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         # Many rows to a statement, because each statement hands the interpreter's lock to other threads.
         head, marks = f"INSERT INTO {table.name} ({','.join(columns)}) VALUES ", f"({','.join('?' * len(columns))})"
         remaining = iter(rows)
         while some := list(islice(remaining, _ROWS_PER_INSERT)):
-            tx.driver.execute(head + ",".join([marks] * len(some)), [*chain.from_iterable(some)])
+            session.driver.execute(head + ",".join([marks] * len(some)), [*chain.from_iterable(some)])
 
-    def insert_one(self, tx: Tx, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
-        self.begin(tx, "write")
-        self.insert(tx, table, columns, [row])
-        tx.driver.execute("COMMIT")
+    def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
+        self.begin(session, "write")
+        self.insert(session, table, columns, [row])
+        session.driver.execute("COMMIT")
 
     def build_upsert(self, table: Table, replace: Sequence[str], add: Sequence[str]) -> Executable:
         return on_conflict(sqlite.insert(table), replace, add)

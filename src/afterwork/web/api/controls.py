@@ -6,10 +6,9 @@ from pydantic import Field
 
 from afterwork.model.results import Hold, QueueInfo
 from afterwork.model.schedule import Schedule
-from afterwork.web import actions
+from afterwork.web import bodies
 from afterwork.web.api.routing import Items, Limit, Offset, router
-from afterwork.web.commands import Body
-from afterwork.web.filters import FilterBody
+from afterwork.web.bodies import Body, FilterBody
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core
 
@@ -29,17 +28,20 @@ def list_queues(app: Core) -> Json:
 
 @routes.post("/api/queues/{name:path}/pause", response_model=QueueInfo)
 def pause_queue(app: Core, user: Caller, name: str) -> Json:
-    return Json(actions.set_paused(app, user, name, True))
+    app.queues.pause(name, by=user.name)
+    return Json(app.queues.get(name))
 
 
 @routes.post("/api/queues/{name:path}/resume", response_model=QueueInfo)
 def resume_queue(app: Core, user: Caller, name: str) -> Json:
-    return Json(actions.set_paused(app, user, name, False))
+    app.queues.resume(name, by=user.name)
+    return Json(app.queues.get(name))
 
 
 @routes.put("/api/queues/{name:path}/limits", response_model=QueueInfo)
-def limit_queue(app: Core, user: Caller, name: str, limits: actions.Limits) -> Json:
-    return Json(actions.set_limits(app, user, name, limits))
+def limit_queue(app: Core, user: Caller, name: str, limits: bodies.Limits) -> Json:
+    app.queues.limit(name, by=user.name, **limits.given())
+    return Json(app.queues.get(name))
 
 
 @routes.get("/api/schedules", response_model=Items[Schedule])
@@ -57,7 +59,7 @@ def list_schedules(
 @routes.post("/api/schedules/{name:path}/cancel", response_model=Schedule)
 def cancel_schedule(app: Core, user: Caller, name: str) -> Json:
     """Terminates a schedule, by name or id."""
-    return Json(actions.cancel_schedule(app, user, name))
+    return Json(app.schedules.cancel(name, by=user.name))
 
 
 @routes.get("/api/schedules/{name:path}", response_model=Schedule)

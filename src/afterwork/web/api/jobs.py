@@ -8,10 +8,10 @@ from fastapi.responses import FileResponse
 
 from afterwork.model.job import Job
 from afterwork.model.results import CancelResult, EraseResult, Group, RetryResult
-from afterwork.web import actions
+from afterwork.web import bodies, downloads
 from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
+from afterwork.web.bodies import FilterQuery
 from afterwork.web.commands import CancelCommand, EraseCommand, RetryCommand
-from afterwork.web.filters import FilterQuery
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core
 
@@ -40,9 +40,9 @@ def list_jobs(app: Core, user: Caller, query: Annotated[JobsQuery, Query()]) -> 
 
 
 @routes.post("/api/jobs", response_model=Job, status_code=201)
-def enqueue_job(app: Core, user: Caller, new: actions.NewJob) -> Json:
+def enqueue_job(app: Core, user: Caller, new: bodies.NewJob) -> Json:
     """Enqueues a job, after checking its arguments against the task."""
-    return Json(actions.enqueue(app, user, new), 201)
+    return Json(app.jobs.enqueue(by=user.name, **new.as_keys()), 201)
 
 
 @routes.get("/api/jobs/count", response_model=Count)
@@ -79,11 +79,11 @@ async def erase_jobs(request: Request, command: EraseCommand, prefer: Prefer = "
 @routes.post(
     "/api/jobs/export",
     response_class=FileResponse,
-    responses={200: {"content": {kind: {} for kind in actions.EXPORT_TYPES.values()}}},
+    responses={200: {"content": {kind: {} for kind in downloads.EXPORT_TYPES.values()}}},
 )
-def export_jobs(app: Core, user: Caller, wanted: actions.Export) -> FileResponse:
+def export_jobs(app: Core, user: Caller, wanted: bodies.Export) -> FileResponse:
     """Matching jobs, whole, as a file. Encrypted jobs stay encrypted."""
-    return actions.export(app, user, wanted)
+    return downloads.export(app, user, wanted)
 
 
 @routes.get("/api/jobs/{id}", response_model=Job)
@@ -101,4 +101,4 @@ def retry_job(app: Core, user: Caller, id: str) -> Json:
 @routes.post("/api/jobs/{id}/cancel", response_model=Job)
 def cancel_job(app: Core, user: Caller, id: str) -> Json:
     """A waiting job is cancelled at once; a running one when its worker has stopped it."""
-    return Json(actions.cancel(app, user, id))
+    return Json(app.jobs.cancel(id, by=user.name))

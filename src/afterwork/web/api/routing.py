@@ -1,7 +1,6 @@
 """What the API's routes have in common."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Annotated, Any, Generic, TypeVar
 from uuid import UUID
 
@@ -11,10 +10,10 @@ from pydantic import Field
 
 from afterwork.app import App
 from afterwork.model.errors import InvalidInput, unknown_name
-from afterwork.model.job import Status
+from afterwork.model.job import JobSummary
+from afterwork.web.bodies import FilterQuery
 from afterwork.web.commands import Command
 from afterwork.web.credentials import User
-from afterwork.web.filters import FilterQuery
 from afterwork.web.operations import Progress
 from afterwork.web.replies import Json
 from afterwork.web.site import prefix_of, site_of, user_of
@@ -40,22 +39,6 @@ class Error:
 @dataclass
 class Items(Generic[_T]):
     items: list[_T]
-
-
-@dataclass
-class JobSummary:
-    id: UUID
-    queue: str
-    task: str
-    status: Status
-    created_at: datetime
-    finished_at: datetime | None
-    archived_at: datetime | None
-    archival_reason: str | None
-    archived_by: str | None
-    tier: str | None
-    original_payload_size: int
-    payload_compressed: bool
 
 
 @dataclass

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import QueryParams
 
+from afterwork.archive.retention.explain import policy_in_words
+from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
 from afterwork.model.job import LOCAL
 from afterwork.model.results import ArchiveStats, Lag, Usage
-from afterwork.web.filters import FilterQuery
+from afterwork.web.bodies import FilterQuery
 from afterwork.web.pages.forms import Asked, Form, read
 from afterwork.web.pages.rendering import go_to, render
-from afterwork.web.pages.wording import policy_in_words
 from afterwork.web.site import Caller, Core, site_of
 
 routes = APIRouter()
@@ -33,7 +34,7 @@ class Stage:
     place: str
     usage: Usage
     lag: Lag | None
-    onward: TierSettings | None  # set where the next stage is this one's target
+    onward: Route | None  # set where the next stage is this one's target
 
 
 @routes.get("/archive")
@@ -77,7 +78,7 @@ def release_hold(request: Request, app: Core, user: Caller, hold_id: str) -> Res
 def _stages(tiers: dict[str, TierSettings], stats: ArchiveStats, lags: list[Lag]) -> list[Stage]:
     """The tiers in the order that jobs pass them, then any that are off that route."""
     route = [LOCAL]
-    while target := tiers[route[-1]].target:
+    while target := tiers[route[-1]].route.target:
         route.append(target)
     return [
         Stage(
@@ -85,7 +86,7 @@ def _stages(tiers: dict[str, TierSettings], stats: ArchiveStats, lags: list[Lag]
             _place(tiers.get(name)),
             stats.by_tier.get(name, Usage()),
             next((lag for lag in lags if lag.tier == name and lag.step != "archive"), None),
-            tiers[name] if name in route[:-1] else None,
+            tiers[name].route if name in route[:-1] else None,
         )
         for name in dict.fromkeys([*route, *tiers, *stats.by_tier])
     ]

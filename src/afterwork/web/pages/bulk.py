@@ -9,16 +9,8 @@ from afterwork.app import App
 from afterwork.model.durations import parse_duration
 from afterwork.model.instants import span, to_datetime
 from afterwork.model.text import check_choice
-from afterwork.web.commands import (
-    ArchiveCommand,
-    CancelCommand,
-    Command,
-    EraseCommand,
-    Policy,
-    PurgeCommand,
-    RetryCommand,
-)
-from afterwork.web.filters import FilterQuery
+from afterwork.web.bodies import FilterQuery, Policy
+from afterwork.web.commands import ArchiveCommand, CancelCommand, Command, EraseCommand, PurgeCommand, RetryCommand
 from afterwork.web.operations import Run
 from afterwork.web.pages.forms import Asked, Form, read
 from afterwork.web.pages.rendering import render

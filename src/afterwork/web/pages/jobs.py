@@ -4,18 +4,18 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 
 from afterwork.model.errors import AfterworkError, Conflict, InvalidInput, JobNotFound
 from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Status
-from afterwork.web import actions
-from afterwork.web.filters import FilterQuery
+from afterwork.model.text import counted
+from afterwork.model.values import parse_payload
+from afterwork.web import bodies, downloads
+from afterwork.web.bodies import FilterQuery
 from afterwork.web.pages.forms import Asked, Form, read
 from afterwork.web.pages.rendering import go_to, render
-from afterwork.web.pages.wording import counted
 from afterwork.web.problems import problem_of
 from afterwork.web.site import Caller, Core
 
@@ -87,7 +87,8 @@ def new_job(request: Request, app: Core) -> Response:
 def enqueue(request: Request, app: Core, user: Caller, form: Form) -> Response:
     try:
         tags = [tag.strip() for tag in form["tags"].split(",")] if "tags" in form else None
-        job = actions.enqueue(app, user, read(actions.NewJob, form, payload=_payload(form.get("payload")), tags=tags))
+        new = read(bodies.NewJob, form, payload=parse_payload(form.get("payload", "{}")), tags=tags)
+        job = app.jobs.enqueue(by=user.name, **new.as_keys())
     except ValueError as error:
         status, detail, _ = problem_of(error)
         return render(request, "new_job", status=status, tasks=sorted(app.tasks), form=form, error=detail)
@@ -96,7 +97,7 @@ def enqueue(request: Request, app: Core, user: Caller, form: Form) -> Response:
 
 @routes.post("/jobs/export")
 def export(app: Core, user: Caller, asked: Asked, form: Form) -> Response:
-    return actions.export(app, user, read(actions.Export, form, filter=read(FilterQuery, asked).pinned()))
+    return downloads.export(app, user, read(bodies.Export, form, filter=read(FilterQuery, asked).pinned()))
 
 
 @routes.post("/jobs/selected")
@@ -107,7 +108,7 @@ def change_selected(request: Request, app: Core, user: Caller, asked: Asked, for
     back = read(FilterQuery, asked).written()
     for job_id in ids:
         with suppress(Conflict, JobNotFound):
-            app.jobs.retry(job_id, by=user.name) if verb == "retry" else actions.cancel(app, user, job_id)
+            app.jobs.retry(job_id, by=user.name) if verb == "retry" else app.jobs.cancel(job_id, by=user.name)
             changed += 1
     notice = f"{counted(changed)} will run again." if verb == "retry" else f"Cancelled {counted(changed)}."
     skipped = f" Skipped {len(ids) - changed}, whose state does not allow it." if changed < len(ids) else ""
@@ -122,7 +123,7 @@ def job_page(request: Request, app: Core, user: Caller, job_id: str) -> Response
 @routes.post("/jobs/{job_id}/{verb}")
 def change_job(request: Request, app: Core, user: Caller, job_id: str, verb: str) -> Response:
     if verb == "cancel":
-        job = actions.cancel(app, user, job_id)
+        job = app.jobs.cancel(job_id, by=user.name)
         notice = "Cancelled." if job.status == Status.CANCELLED else "Its worker was asked to stop it."
     elif verb in ("retry", "restore"):
         job = (app.jobs.retry if verb == "retry" else app.archive.restore)(job_id, by=user.name)
@@ -130,13 +131,6 @@ def change_job(request: Request, app: Core, user: Caller, job_id: str, verb: str
     else:
         raise InvalidInput("A job can be retried, restored or cancelled.")
     return go_to(request, f"/jobs/{job.id}", notice)
-
-
-def _payload(text: str | None) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidInput(f"The payload must be a JSON object: {error}.") from None
 
 
 def _filter_of(query: Grouping, key: str) -> dict[str, Any] | None:

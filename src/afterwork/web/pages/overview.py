@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
 from afterwork.model.results import QueueInfo
-from afterwork.web import actions
+from afterwork.web import bodies
 from afterwork.web.pages.charts import RANGES, Chart, chart_of
 from afterwork.web.pages.forms import Form, read
 from afterwork.web.pages.rendering import go_to, render
@@ -44,18 +44,19 @@ def queues_page(request: Request, app: Core) -> Response:
 
 @routes.post("/queues/pause")
 def pause(request: Request, app: Core, user: Caller, form: Form) -> Response:
-    queue = actions.set_paused(app, user, form.get("queue", ""), True)
-    return go_to(request, "/queues", f"Paused {queue.name}. Jobs that are already running will finish.")
+    app.queues.pause(form.get("queue", ""), by=user.name)
+    return go_to(request, "/queues", f"Paused {form['queue']}. Jobs that are already running will finish.")
 
 
 @routes.post("/queues/resume")
 def resume(request: Request, app: Core, user: Caller, form: Form) -> Response:
-    return go_to(request, "/queues", f"Resumed {actions.set_paused(app, user, form.get('queue', ''), False).name}.")
+    app.queues.resume(form.get("queue", ""), by=user.name)
+    return go_to(request, "/queues", f"Resumed {form['queue']}.")
 
 
 @routes.post("/queues/limits")
 def limit(request: Request, app: Core, user: Caller, queue: str, form: Form) -> Response:
-    actions.set_limits(app, user, queue, read(actions.Limits, form))
+    app.queues.limit(queue, by=user.name, **read(bodies.Limits, form).given())
     return go_to(request, "/queues", f"Saved the limits of {queue}.")
 
 

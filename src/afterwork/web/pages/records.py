@@ -4,7 +4,6 @@ from fastapi import APIRouter, Request, Response
 
 from afterwork.context.oplog import LEVELS, SOURCES
 from afterwork.store.journal import ACTIONS
-from afterwork.web import actions
 from afterwork.web.pages.rendering import go_to, render
 from afterwork.web.site import Caller, Core
 
@@ -24,7 +23,7 @@ def schedules_page(request: Request, app: Core, user: Caller, status: str = "act
 
 @routes.post("/schedules/{schedule_id}/cancel")
 def cancel_schedule(request: Request, app: Core, user: Caller, schedule_id: str) -> Response:
-    return go_to(request, "/schedules", f"Cancelled {actions.cancel_schedule(app, user, schedule_id).name}.")
+    return go_to(request, "/schedules", f"Cancelled {app.schedules.cancel(schedule_id, by=user.name).name}.")
 
 
 @routes.get("/journal")

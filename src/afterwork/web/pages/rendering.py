@@ -10,7 +10,8 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 from afterwork.model.durations import format_duration, roughly
 from afterwork.model.job import FINAL_STATUSES, Status
-from afterwork.model.text import for_terminal, size_text
+from afterwork.model.results import LEFT_BECAUSE
+from afterwork.model.text import counted, for_terminal, size_text
 from afterwork.schedules.scheduler import schedule_tag
 from afterwork.web.pages import wording
 from afterwork.web.site import CSRF_COOKIE, CSRF_KEY, SESSION_COOKIE, USER_KEY, prefix_of, set_cookie, site_of
@@ -34,9 +35,13 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(STATUSES=[*map(str, Status)], FINAL_STATUSES=[*map(str, FINAL_STATUSES)])
-_templates.filters.update(size=size_text, roughly=roughly, duration=format_duration, schedule_tag=schedule_tag)
-for _name in ("number", "counted", "words", "relative", "between", "json_tokens", "json_start", "as_query", "pairs"):
+_templates.globals.update(
+    LEFT_BECAUSE=LEFT_BECAUSE, STATUSES=[*map(str, Status)], FINAL_STATUSES=[*map(str, FINAL_STATUSES)]
+)
+_templates.filters.update(
+    size=size_text, counted=counted, roughly=roughly, duration=format_duration, schedule_tag=schedule_tag
+)
+for _name in ("number", "words", "relative", "between", "json_tokens", "json_start", "as_query", "pairs"):
     _templates.filters[_name] = getattr(wording, _name)
 
 

@@ -1,14 +1,13 @@
 """Values as the pages show them. Everything here returns plain text, which the templates then escape."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from afterwork.model.durations import roughly
-from afterwork.model.results import Life
 
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _JSON_TOKEN = re.compile(
@@ -20,10 +19,6 @@ _MOST_JSON = 100_000
 
 def number(value: float) -> str:
     return f"{value:,.0f}"
-
-
-def counted(count: int, noun: str = "job") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def words(name: str) -> str:
@@ -77,11 +72,3 @@ def pairs(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 words(name),
                 ", ".join(f"{x:%Y-%m-%d %H:%M} UTC" if isinstance(x, datetime) else str(x) for x in members),
             )
-
-
-def policy_in_words(lives: Iterable[Life]) -> dict[str, dict[tuple[str, ...], list[str]]]:
-    """By queue, each life with the statuses that share it."""
-    queues: dict[str, dict[tuple[str, ...], list[str]]] = {}
-    for life in lives:
-        queues.setdefault(life.queue, {}).setdefault(tuple(life.steps), []).append(life.status)
-    return queues

@@ -1,0 +1,43 @@
+"""One connection, for the length of one transaction or one plain read."""
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, CursorResult, Executable
+
+_T = TypeVar("_T")
+
+Params = Mapping[str, Any]
+Step = tuple[Executable, Params | Sequence[Params] | None]
+# Statements without I/O: a plan yields each one and is sent its rows, so any connection can run it.
+Plan = Generator[Step, Sequence[Any], _T]
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    @property
+    def driver(self) -> Any:
+        return self.connection.connection.dbapi_connection
+
+    def execute(self, statement: Executable, params: Params | Sequence[Params] | None = None) -> CursorResult[Any]:
+        return self.connection.execute(statement, params)
+
+    def rows(self, statement: Executable) -> Sequence[Any]:
+        return self.connection.execute(statement).all()
+
+    def column(self, statement: Executable) -> list[Any]:
+        return list(self.connection.execute(statement).scalars())
+
+    def scalar(self, statement: Executable) -> Any:
+        return self.connection.execute(statement).scalar()
+
+    def run(self, plan: Plan[_T]) -> _T:
+        rows: Any = None
+        try:
+            while True:
+                result = self.connection.execute(*plan.send(rows))
+                rows = result.all() if result.returns_rows else []
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
