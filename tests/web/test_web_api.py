@@ -121,9 +121,9 @@ def test_queues_schedules_status_and_logs(sqlite_app):
     assert client.put("/api/queues/eu/mail/limits", json={"rate": "5/s"}).json()["rate"] == "5/s"
     assert client.get("/api/status").json()["queues"] == client.get("/api/queues").json()["items"] != []
     assert client.post("/api/queues/eu/mail/resume").json()["paused"] is False
-    assert (
-        client.get("/api/logs?source=api&limit=1").json()["items"][0]["message"] == "web-admin resumed queue eu/mail."
-    )
+    latest = client.get("/api/journal?limit=1").json()["items"][0]
+    assert [latest[key] for key in ("by", "action", "queue")] == ["web-admin", "resume", "eu/mail"]
+    assert client.get("/api/logs?source=worker").json() == {"items": []}
 
     schedule = app.schedules.create(add_echo(app), "0 2 * * *", name="nightly", payload={"value": 1})
     assert client.get("/api/schedules/nightly").json()["payload"] == {"value": 1}

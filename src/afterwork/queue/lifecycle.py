@@ -1,7 +1,10 @@
 """Decides what an attempt makes of a job, and ends jobs. Every job that ends goes through `end_jobs`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
@@ -28,10 +31,8 @@ class _ClaimLost(Exception):
     pass
 
 
-def add_attempt(
-    record: Record, attempt: AttemptRecord, *, counts: bool, may_retry: bool = True, next_run: Callable[[], int | None]
-) -> None:
-    """`counts` is whether it goes against `max_attempts`. `next_run` is asked only if the job is to run again."""
+def add_attempt(record: Record, attempt: AttemptRecord, counts: bool = False, may_retry: bool = True) -> bool:
+    """Returns whether the job is to run again. `counts` is whether the attempt goes against `max_attempts`."""
     record.attempts += (attempt,)
     record.spent += counts
     if attempt.outcome in ("completed", "cancelled"):
@@ -41,27 +42,35 @@ def add_attempt(
     elif counts and record.spent >= record.max_attempts:
         record.status = "timed_out" if attempt.outcome == "timed_out" else "dead"
     else:
-        record.run_at = next_run()
-        return
+        return True
     record.finished_at = attempt.finished_at
+    return False
 
 
-def end_jobs(tx: Tx, by_token: Mapping[int | None, Sequence[Record]]) -> None:
-    """Moves finished jobs out of the queue: each under its claim's token, or with None under the caller's lock."""
-    for token, records in by_token.items():
-        if jobs.remove(tx, [record.id for record in records], token) != len(records):
-            raise _ClaimLost
-    finished.add(tx, [record for records in by_token.values() for record in records])
+class Ended:
+    """Finished jobs, made ready to store before any lock is taken."""
+
+    def __init__(self, records: Sequence[Record], ids: Mapping[int | None, list[str]] | None = None) -> None:
+        self.ids = ids or {None: [record.id for record in records]}  # by claim token
+        self.rows = finished.to_rows(records)
+
+
+def end_jobs(tx: Tx, ended: Ended) -> None:
+    """Moves jobs out of the queue, each under its claim's token, or with none under the caller's lock."""
+    if sum(jobs.remove(tx, ids, token) for token, ids in ended.ids.items()) != len(ended.rows):
+        raise _ClaimLost
+    finished.add_rows(tx, ended.rows)
 
 
 def end_claims(database: Database, batch: Sequence[Release]) -> Sequence[Release]:
     """Writes a batch in one transaction. Returns those that were refused, because their claim is gone."""
-    by_token: dict[int | None, list[Record]] = {release.token: [] for release in batch}
-    if len(by_token) <= _FEW_CLAIMS and all(release.record.finished_at for release in batch):
-        for release in batch:
-            by_token[release.token].append(release.record)
+    ids: dict[int | None, list[str]] = {}
+    for token, group in groupby(batch, attrgetter("token")):
+        ids.setdefault(token, []).extend([release.record.id for release in group])
+    ended = [release.record for release in batch if release.record.finished_at is not None]
+    if len(ids) <= _FEW_CLAIMS and len(ended) == len(batch):
         with suppress(_ClaimLost):
-            database.write(lambda tx: end_jobs(tx, by_token))
+            database.write(partial(end_jobs, ended=Ended(ended, ids)))
             return ()
     return database.write(lambda tx: end_claims_in(tx, batch, database.clock.micros()))
 
@@ -82,7 +91,7 @@ def end_claims_in(tx: Tx, batch: Sequence[Release], now: int) -> list[Release]:
             released.append(record.id)
         else:
             changed.append((record, release.kind == "suspect"))
-    end_jobs(tx, {None: ended})
+    end_jobs(tx, Ended(ended))
     claims.release(tx, released)
     claims.requeue(tx, changed, now)
     return refused
@@ -92,7 +101,7 @@ def cancel(tx: Tx, ids: Sequence[str], now: int) -> tuple[int, int]:
     """Returns how many waiting jobs ended at once, and how many running ones were asked to stop."""
     found = jobs.lock(tx, ids)
     waiting = [_cancelled(record, now) for record, claimed in found if not claimed]
-    end_jobs(tx, {None: waiting})
+    end_jobs(tx, Ended(waiting))
     jobs.request_cancel(tx, [record.id for record, claimed in found if claimed])
     return len(waiting), len(found) - len(waiting)
 

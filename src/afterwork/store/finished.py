@@ -12,11 +12,19 @@ from afterwork.store.dialects.base import Dialect, Take
 from afterwork.store.tables import finished, finished_by_age
 from afterwork.store.transaction import Tx
 
+Row = tuple[Any, ...]
 _COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "record")
 
 
 def add(tx: Tx, records: Iterable[Record]) -> None:
-    rows = [(r.id, r.created_at, r.finished_at, r.queue, r.status, r.task, r.key_id, encode_record(r)) for r in records]
+    add_rows(tx, to_rows(records))
+
+
+def to_rows(records: Iterable[Record]) -> list[Row]:
+    return [(r.id, r.created_at, r.finished_at, r.queue, r.status, r.task, r.key_id, encode_record(r)) for r in records]
+
+
+def add_rows(tx: Tx, rows: list[Row]) -> None:
     if rows:
         tx.insert(finished, _COLUMNS, rows)
 

@@ -88,20 +88,17 @@ class Attempts:
     def conclude(self, job: RunningJob, ending: Ending, started_at: int, now: int) -> Record:
         """The record to store: finished, or pending again."""
         record, outcome = job.record, ending.outcome
-        attempt = AttemptRecord(len(record.attempts) + 1, job.claim.worker, started_at, now, outcome)
-        attempt.error, attempt.traceback, attempt.logs = ending.error, ending.traceback, tuple(job.logs or ())
+        number, counts = len(record.attempts) + 1, outcome in ("failed", "timed_out")
+        attempt = AttemptRecord(number, job.claim.worker, started_at, now, outcome, ending.error, ending.traceback)
+        if job.logs:
+            attempt.logs = tuple(job.logs)
         if ending.result:
             record.result = Raw(ending.result)
-        counts = outcome in ("failed", "timed_out")
-
-        def next_run() -> int | None:
+        if add_attempt(record, attempt, counts, ending.retry):
+            if counts:
+                record.run_at = now + (_backoff(job) if ending.retry_after is None else ending.retry_after)
             if _history_size(record) > MAX_HISTORY:
                 attempt.error, attempt.traceback, attempt.logs = storable(ending.error or "", _SHORT_ERROR), None, ()
-            return (
-                now + (_backoff(job) if ending.retry_after is None else ending.retry_after) if counts else record.run_at
-            )
-
-        add_attempt(record, attempt, counts=counts, may_retry=ending.retry, next_run=next_run)
         return self._context.keyring.encrypt(record) if job.stored.key_id else record
 
     def _around(self, job: RunningJob) -> ExitStack:

@@ -103,5 +103,6 @@ def _lose(lapsed: Lapsed, now: int) -> Release:
     lost_before = bool(record.attempts) and record.attempts[-1].outcome == "lost"
     error = "The worker's lease lapsed: it crashed, hung or lost its database."
     attempt = AttemptRecord(len(record.attempts) + 1, lapsed.worker, lapsed.claimed_at, now, "lost", error)
-    add_attempt(record, attempt, counts=lapsed.suspect, next_run=lambda: record.run_at and min(record.run_at, now))
+    add_attempt(record, attempt, counts=lapsed.suspect)
+    record.run_at = record.run_at and min(record.run_at, now)
     return Release(lapsed.token, record, "suspect" if lost_before else "requeued")
