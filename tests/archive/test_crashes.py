@@ -36,7 +36,7 @@ def killed_at(step, action):
 
     write = Database.write
     # With the transaction's statements done and its commit not sent.
-    Database.write = lambda self, work: write(self, lambda tx: (work(tx), die_on_cue())[0])
+    Database.write = lambda self, work, *wait: write(self, lambda tx: (work(tx), die_on_cue())[0], *wait)
     Folder.publish, Folder.delete, Path.rename = before(Folder.publish), before(Folder.delete), before(Path.rename)
     try:
         action()

@@ -25,6 +25,10 @@ class InvalidArguments(InvalidInput, TypeError):
     """A job's arguments do not fit its task, or JSON."""
 
 
+class OtherSignature(InvalidArguments):
+    """The arguments were written for another version of the task."""
+
+
 class PayloadTooLarge(InvalidInput):
     """A payload or a result is over `max_payload_size`."""
 

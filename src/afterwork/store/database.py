@@ -16,7 +16,7 @@ from afterwork.model.errors import AfterworkError, Conflict, DatabaseBusy, Datab
 from afterwork.model.instants import Clock
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
-from afterwork.store.dialects.base import Mode
+from afterwork.store.dialects.base import LOCK_WAIT, Mode
 from afterwork.store.migrations import Identity, Role
 from afterwork.store.transaction import Tx
 from afterwork.store.urls import describe, parse_url
@@ -61,11 +61,11 @@ class Database:
     def snapshot(self, work: Callable[[Tx], _T]) -> _T:
         return self._run_when_ready(work, "snapshot")
 
-    def write(self, work: Callable[[Tx], _T]) -> _T:
+    def write(self, work: Callable[[Tx], _T], lock_wait: float = LOCK_WAIT) -> _T:
         """One transaction. After a deadlock `work` runs again, so it must keep no state of its own."""
         for attempt in count(1):
             try:
-                return self._run_when_ready(work, "write")
+                return self._run_when_ready(work, "write", lock_wait)
             except DatabaseBusy:
                 if attempt == _DEADLOCK_RETRIES:
                     raise
@@ -149,18 +149,18 @@ class Database:
     def _apply_migrations(self, role: Role) -> int:
         return self._run(lambda tx: migrations.migrate(tx, role, self.label), "write")
 
-    def _run_when_ready(self, work: Callable[[Tx], _T], mode: Mode | None) -> _T:
+    def _run_when_ready(self, work: Callable[[Tx], _T], mode: Mode | None, lock_wait: float = LOCK_WAIT) -> _T:
         if self.fresh_identity is None:
             self.check_version()
-        return self._run(work, mode)
+        return self._run(work, mode, lock_wait)
 
-    def _run(self, work: Callable[[Tx], _T], mode: Mode | None) -> _T:
+    def _run(self, work: Callable[[Tx], _T], mode: Mode | None, lock_wait: float = LOCK_WAIT) -> _T:
         dialect = self.dialect
         try:
             with dialect.in_use, self.engine.connect() as connection:
                 tx = Tx(connection, dialect)
                 try:
-                    begun = mode is not None and dialect.begin(tx, mode)
+                    begun = mode is not None and dialect.begin(tx, mode, lock_wait)
                     result = work(tx)
                     if begun:
                         dialect.run(tx, "COMMIT")

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import msgspec
 import sqlalchemy
 from sqlalchemy import URL, Column, ColumnElement, Engine, Executable, Index, Table, func, select
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -15,6 +16,8 @@ from afterwork.model.errors import AfterworkError
 from afterwork.store.session import Params, Session
 
 Mode = Literal["write", "snapshot", "probe"]
+# How many seconds a transaction waits for a lock, unless it is given a shorter time.
+LOCK_WAIT = 60.0
 Take = Callable[[Session, Params], list[tuple[int, bytes]]]
 
 
@@ -117,6 +120,10 @@ class Dialect(ABC):
         """Each is bytes, or an expression that gives bytes."""
         return func.instr(data, needle) > 0
 
+    def listed_names(self, names: Sequence[str]) -> Names:
+        listed = func.json_each(msgspec.json.encode(names).decode()).table_valued("value")
+        return Names(select(listed.c.value.label("name")).subquery(), lambda session: {})
+
     def queue_names(self, index: Index, *where: ColumnElement[bool]) -> Names:
         """Finds the queues of a table by hopping through an index instead of reading it."""
         column = index.columns.queue
@@ -150,7 +157,7 @@ class Dialect(ABC):
     def prepare_connection(self, driver: Any) -> None: ...
 
     @abstractmethod
-    def begin(self, session: Session, mode: Mode) -> bool:
+    def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
         """Returns whether a transaction is now open."""
 
     @abstractmethod

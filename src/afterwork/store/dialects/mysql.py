@@ -25,10 +25,11 @@ from afterwork.model.errors import (
 from afterwork.model.record import id_of_line
 from afterwork.model.text import MAX_QUEUE_LENGTH
 from afterwork.store.bounded_reads import read_bounded, select_bounded
-from afterwork.store.dialects.base import Dialect, Mode, Names, Take, upsert_changes
+from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode, Names, Take, upsert_changes
 from afterwork.store.session import Params, Session
 
 _STATEMENT_BYTES = 1 << 20
+_SHORTEST_HOP, _LONGEST_HOP = 256, 50_000
 _ERRORS: dict[int, type[AfterworkError]] = {
     1213: DatabaseBusy,
     1020: DatabaseBusy,
@@ -58,7 +59,7 @@ class MySQL(Dialect):
         cursor = driver.cursor()
         # The default level locks the gaps between rows, which makes producers and workers deadlock.
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        cursor.execute("SET sql_mode = 'STRICT_ALL_TABLES'")
+        cursor.execute(f"SET sql_mode = 'STRICT_ALL_TABLES', lock_wait_timeout = {LOCK_WAIT:.0f}")
         # A process that freezes in mid-transaction must not keep its row locks for ever.
         self._is_mariadb = "MariaDB" in driver.get_server_info()
         if self._is_mariadb:
@@ -68,7 +69,11 @@ class MySQL(Dialect):
         cursor.execute("SELECT @@max_allowed_packet")
         self._max_packet = cursor.fetchone()[0]
 
-    def begin(self, session: Session, mode: Mode) -> bool:
+    def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
+        seconds = max(int(lock_wait), 0 if self._is_mariadb else 1)
+        if mode == "write" and session.connection.info.get("lock_wait") != seconds:
+            self.run(session, f"SET innodb_lock_wait_timeout = {seconds}")
+            session.connection.info["lock_wait"] = seconds
         if mode == "snapshot":
             self.run(session, "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         if mode != "probe":
@@ -102,7 +107,7 @@ class MySQL(Dialect):
             yield
             self.run(session, "COMMIT")  # before the next process looks
         finally:
-            self.run(session, "SET lock_wait_timeout = DEFAULT")
+            self.run(session, f"SET lock_wait_timeout = {LOCK_WAIT:.0f}")
             session.execute(text(f"SELECT RELEASE_LOCK({_LOCK_NAME})"))
 
     def using(self, query: Any, index: Index) -> Any:
@@ -145,21 +150,31 @@ class MySQL(Dialect):
         # The driver writes a tuple out as a list, far faster than one parameter for each id.
         return column.bool_op("IN")(sa.bindparam(None, tuple(ids) or (None,), sa.types.NullType()))
 
+    def listed_names(self, names: Sequence[str]) -> Names:
+        params = {"queue_names": msgspec.json.encode(names).decode()}
+        name = f"name VARCHAR({MAX_QUEUE_LENGTH}) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
+        listed = text(f"SELECT name FROM JSON_TABLE(:queue_names, '$[*]' COLUMNS ({name})) AS listed")
+        return Names(listed.columns(name=sa.String).subquery(), lambda session: params)
+
     def queue_names(self, index: Index, *where: ColumnElement[bool]) -> Names:
-        # The server hops only when its statistics are fresh, so each hop is a query of its own.
+        # The server hops only when its statistics are fresh, so each hop is a query of its own. A hop reads a
+        # stretch of the index, and a longer one where that was rich in queues.
         column = index.columns.queue
-        following = select(column).where(*where, column > sa.bindparam("after")).order_by(column).limit(1)
-        hop = self.compile(self.using(following, index))
+        following = select(column).where(*where, column > sa.bindparam("after")).order_by(column)
+        stretch = self.using(following, index).limit(sa.bindparam("limit")).subquery()
+        hop = self.compile(select(stretch.c.queue, sa.func.count()).group_by(stretch.c.queue).order_by(stretch.c.queue))
 
         def params(session: Session) -> Params:
             names: list[str] = []
-            while rows := self.fetch(session, hop, {"after": names[-1] if names else ""}):
-                names.append(rows[0][0])
+            limit = _SHORTEST_HOP
+            while rows := self.fetch(session, hop, {"after": names[-1] if names else "", "limit": limit}):
+                names += [name for name, _ in rows]
+                if sum(entries for _, entries in rows) < limit:
+                    break
+                limit = min(_SHORTEST_HOP * len(rows), _LONGEST_HOP)
             return {"queue_names": msgspec.json.encode(names).decode()}
 
-        name = f"name VARCHAR({MAX_QUEUE_LENGTH}) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
-        listed = text(f"SELECT name FROM JSON_TABLE(:queue_names, '$[*]' COLUMNS ({name})) AS listed")
-        return Names(listed.columns(name=sa.String).subquery(), params)
+        return self.listed_names(())._replace(params=params)
 
     def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         head = f"INSERT INTO {table.name} ({','.join(f'`{name}`' for name in columns)}) VALUES ".encode()

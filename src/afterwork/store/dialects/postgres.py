@@ -25,7 +25,7 @@ from afterwork.model.errors import (
 )
 from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
-from afterwork.store.dialects.base import Compiled, Dialect, Mode, Take, on_conflict
+from afterwork.store.dialects.base import LOCK_WAIT, Compiled, Dialect, Mode, Names, Take, on_conflict
 from afterwork.store.session import Params, Session
 
 _MIGRATION_LOCK = int.from_bytes(b"afterwrk")
@@ -82,9 +82,10 @@ class Postgres(Dialect):
         # A pooler makes up the process id that it announces. Behind one, nothing may outlive a transaction.
         if driver.execute("SELECT pg_backend_pid()").fetchall() == [(driver.info.backend_pid,)]:
             driver.prepare_threshold = _ONLY_ON_REQUEST
+            driver.execute(f"SET lock_timeout = {LOCK_WAIT * 1000:.0f}")
 
-    def begin(self, session: Session, mode: Mode) -> bool:
-        self.run(session, _BEGIN[mode])
+    def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
+        self.run(session, f"{_BEGIN[mode]}; SET LOCAL lock_timeout = {lock_wait * 1000:.0f}")
         return True
 
     def run(self, session: Session, sql: str) -> None:
@@ -135,6 +136,10 @@ class Postgres(Dialect):
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         listed = sa.literal("{" + ",".join(ids) + "}", sa.Text)
         return column == func.any(sa.cast(listed, postgresql.ARRAY(postgresql.UUID)))
+
+    def listed_names(self, names: Sequence[str]) -> Names:
+        listed = func.unnest(sa.literal(list(names), postgresql.ARRAY(sa.Text)))
+        return Names(select(listed.label("name")).subquery(), lambda session: {})
 
     def contains(self, data: Any, needle: Any) -> ColumnElement[bool]:
         return func.pg_catalog.position(data, needle) > 0

@@ -37,10 +37,9 @@ from afterwork.model.errors import (
     RowRefused,
 )
 from afterwork.store.bounded_reads import bounded_addresses
-from afterwork.store.dialects.base import Dialect, Mode, Take, on_conflict
+from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode, Take, on_conflict
 from afterwork.store.session import Params, Session
 
-_LOCK_WAIT = 60
 _LOCK_POLL = 0.0005
 _WATCH_INTERVAL = 0.005
 _ROWS_PER_INSERT = 100
@@ -112,7 +111,7 @@ class SQLite(Dialect):
         return time.time_ns() // 1000  # the same clock as SQLite's, which stops at milliseconds
 
     def connect_args(self) -> dict[str, Any]:
-        return {"timeout": _LOCK_WAIT}
+        return {"timeout": LOCK_WAIT}
 
     def prepare_connection(self, driver: sqlite3.Connection) -> None:
         if driver.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:
@@ -122,7 +121,8 @@ class SQLite(Dialect):
         driver.execute("PRAGMA cache_size=-16000")
         driver.execute("PRAGMA journal_size_limit=67108864")
 
-    def begin(self, session: Session, mode: Mode) -> bool:
+    def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
+        # There is one lock, so giving up early would let no other work go first.
         if mode == "write":
             _when_unlocked(session.driver, "BEGIN IMMEDIATE")
         elif mode == "snapshot":
@@ -205,7 +205,7 @@ class SQLite(Dialect):
 def _when_unlocked(driver: sqlite3.Connection, sql: str) -> None:
     # SQLite's own wait backs off to 100 ms between tries, and so loses every race to a busy writer.
     driver.execute("PRAGMA busy_timeout=0")
-    deadline = time.monotonic() + _LOCK_WAIT
+    deadline = time.monotonic() + LOCK_WAIT
     try:
         while True:
             try:
@@ -216,4 +216,4 @@ def _when_unlocked(driver: sqlite3.Connection, sql: str) -> None:
                     raise
                 time.sleep(_LOCK_POLL)
     finally:
-        driver.execute(f"PRAGMA busy_timeout={_LOCK_WAIT * 1000}")
+        driver.execute(f"PRAGMA busy_timeout={LOCK_WAIT * 1000:.0f}")
