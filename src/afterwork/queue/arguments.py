@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from afterwork.model.errors import InvalidArguments
+from afterwork.model.errors import InvalidArguments, OtherSignature
 from afterwork.model.values import encode_value, from_plain
 
 
 class Arguments:
-    def __init__(self, task_name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, task_name: str, function: Callable[..., Any], encrypted: bool = False) -> None:
+        self._encrypted = encrypted
         self._what = f"Arguments of {task_name}"
         parameters = list(inspect.signature(function).parameters.values())
         self._positional = [p.name for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
@@ -69,14 +70,21 @@ class Arguments:
         try:
             return (decode or self._decode)(payload)
         except msgspec.DecodeError as error:
-            raise InvalidArguments(f"{self._what}: {' '.join(str(error).split())}.") from None
+            other = str(error).startswith(("Object contains unknown field", "Object missing required field"))
+            refusal = OtherSignature if other else InvalidArguments
+            raise refusal(f"{self._what}: {' '.join(str(error).split())}.") from None
 
-    def call(self, function: Callable[..., Any], payload: msgspec.Raw) -> Any:
+    def bind(self, payload: bytes | msgspec.Raw) -> tuple[Sequence[Any], dict[str, Any]]:
+        """What to call the function with. Raises OtherSignature if another version of it might take the payload."""
         named = self.decode(payload)
         if not self._by_position:
-            return function(**named)
+            return (), named
         args = [named.pop(name) for name in self._positional]
-        return function(*args, *(named.pop(self._rest) if self._rest else ()), **named)
+        return [*args, *(named.pop(self._rest) if self._rest else ())], named
+
+    def call(self, function: Callable[..., Any], payload: msgspec.Raw) -> Any:
+        args, kwargs = self.bind(payload)
+        return function(*args, **kwargs)
 
 
 def _annotation(function: Callable[..., Any], parameter: Parameter) -> Any:

@@ -52,7 +52,7 @@ class Task(Generic[P, R]):
     @property
     def arguments(self) -> Arguments:
         if not self._arguments:
-            self._arguments.append(Arguments(self.name, self.function))
+            self._arguments.append(Arguments(self.name, self.function, self.options.encrypt))
         return self._arguments[0]
 
     def using(self, **options: Any) -> Self:
