@@ -232,3 +232,15 @@ def test_memory_does_not_grow_with_the_number_of_jobs(app):
 
     small = peak(2000)
     assert peak(20_000) < small * 1.5
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_a_row_that_was_locked_for_a_moment_is_not_left_behind(app):
+    start = app.clock.micros() - 10**6
+    job_ids = add_finished(app, 300, finished_at=lambda n: start + n)
+    with app.context.db.engine.connect() as other:
+        other.exec_driver_sql("BEGIN")
+        other.exec_driver_sql(f"SELECT id FROM afterwork_finished WHERE id = '{job_ids[3]}' FOR UPDATE")
+        policy = ArchivalPolicy(archive_after="0s", batch_size=50)
+        result = app.archive.run(policy=policy, on_progress=lambda *_: other.exec_driver_sql("ROLLBACK"))
+    assert (result.jobs_archived, count(app, "finished")) == (300, 0)

@@ -112,8 +112,12 @@ class Archiver:
 
         with ThreadPoolExecutor(lanes, "afterwork-archiver") as threads:
             for backlog in self._backlogs:
-                if not done() and backlog.queue not in self.failures:
-                    self._work_off(backlog, threads, lanes, on_batch, done)
+                first = backlog.first
+                # Batches skip locked rows, if only the other lane's, and go on past them. So one lane looks again.
+                for width in (lanes, 1) if lanes > 1 else (1,):
+                    if not done() and backlog.queue not in self.failures:
+                        backlog.first, backlog.taken_until = first, [first]
+                        self._work_off(backlog, threads, width, on_batch, done)
                 if isinstance(self.failures.get(backlog.queue), DatabaseUnavailable):
                     break
         self.result.compression_ratio = ratio(self.result.original_bytes, self.result.bytes_archived)
