@@ -38,8 +38,9 @@ class Server:
     account = None
     stop_signal = signal.SIGTERM
 
-    def __init__(self, durable=False):
+    def __init__(self, durable=False, options=()):
         self.durable = durable
+        self.options = list(options)  # more arguments for the server's command
         self.port = free_port()
         self.process = None
         self._numbers = itertools.count()
@@ -121,12 +122,22 @@ class Postgres(Server):
         settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "max_connections": 300}
         settings |= {} if self.durable else {"fsync": "off", "full_page_writes": "off"}
         options = [f"--{name}={value}" for name, value in settings.items()]
-        return [self.find_programs() / "postgres", "-D", "data", "-p", self.port, *options]
+        return [self.find_programs() / "postgres", "-D", "data", "-p", self.port, *options, *self.options]
 
     def crash(self):
         # Every backend quits with no checkpoint, so the next start is a crash recovery.
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
+
+    def reconfigure(self, name, value):
+        self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        while self.sql(f"SHOW {name}") != [(value,)]:
+            time.sleep(0.02)
+
+    def demote(self):
+        """Refuses writes from now on but keeps its connections, as a fenced primary does."""
+        self.reconfigure("default_transaction_read_only", "on")
 
     def url(self, name):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
@@ -137,6 +148,43 @@ class Postgres(Server):
         with psycopg.connect(self.url(database), autocommit=True) as connection:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else []
+
+
+class Standby(Postgres):
+    """A streaming copy of a running server, which then confirms no commit that the copy lacks."""
+
+    def __init__(self, primary):
+        super().__init__(primary.durable)
+        self.primary = primary
+
+    def __enter__(self):
+        super().__enter__()
+        self._wait_for_commits_at("*")
+        while self.primary.sql("SELECT sync_state FROM pg_stat_replication") != [("sync",)]:
+            time.sleep(0.02)
+        return self
+
+    def __exit__(self, *_):
+        if self.primary.process.poll() is None:
+            self._wait_for_commits_at("")
+        super().__exit__()
+
+    def initialise(self):
+        source = ["-h", "127.0.0.1", "-p", self.primary.port, "-U", "postgres"]
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        self.run_to_end(self.find_programs() / "pg_basebackup", "-D", "data", *source, *options)
+
+    def promote(self):
+        """Call it once the primary has crashed, stopped or been demoted."""
+        assert self.sql("SELECT pg_promote()") == [(True,)]
+
+    def url_of_both(self, url):
+        """Turns a URL of the primary into one that finds whichever of the two takes writes."""
+        hosts = f"127.0.0.1:{self.primary.port},127.0.0.1:{self.port}"
+        return f"postgresql://postgres@{hosts}/{url.rpartition('/')[2]}?target_session_attrs=read-write"
+
+    def _wait_for_commits_at(self, names):
+        self.primary.reconfigure("synchronous_standby_names", names)
 
 
 class MySQL(Server):
@@ -158,7 +206,7 @@ class MySQL(Server):
         places = [f"--datadir={self.folder}/data", f"--socket={self.folder}/socket", f"--tmpdir={self.folder}"]
         quick = [] if self.durable else ["--innodb-flush-log-at-trx-commit=2"]
         network = ["--bind-address=127.0.0.1", f"--port={self.port}", "--max-connections=300"]
-        return [self.find_programs(), "--no-defaults", *places, *network, *quick]
+        return [self.find_programs(), "--no-defaults", *places, *network, *quick, *self.options]
 
     def url(self, name):
         return f"mysql://root@127.0.0.1:{self.port}/{name}"

@@ -22,7 +22,7 @@ from django.test import override_settings
 from django.utils import timezone
 from sqlalchemy import make_url
 
-from afterwork import ConfigError, Fail
+from afterwork import Fail
 from afterwork.contrib.django import AfterworkBackend, get_app
 from afterwork.contrib.django.databases import url_of
 from afterwork.contrib.django.tasks_api import TaskResultDoesNotExist, signals
@@ -278,6 +278,7 @@ def test_what_must_not_run_again_does_not(configure, heard, how):
     configure(max_attempts=3, backoff="0s")
     result = run(fail.enqueue(how))
     assert (result.status, result.attempts, heard[-1]) == ("FAILED", 1, ("finished", "FAILED"))
+    assert result.errors[0].exception_class is (TypeError if how == "result" else Fail)
 
 
 @only_sqlite
@@ -421,18 +422,15 @@ def parsed(engine, **entry):
 @pytest.mark.parametrize(
     ("engine", "entry", "expected"),
     [
-        (
-            "postgresql",
-            {"HOST": "/run/pg", "OPTIONS": {"sslmode": "require"}},
-            {"host": "/run/pg", "sslmode": "require"},
-        ),
+        ("postgresql", {"HOST": "a,b", "PORT": 6432}, {"host": "a,b", "port": "6432,6432"}),
+        ("postgresql", {"HOST": "/run/pg", "OPTIONS": {"sslmode": "require"}}, {"sslmode": "require"}),
         ("postgresql", {"NAME": "", "OPTIONS": {"service": "shop", "pool": True}}, {"service": "shop"}),
         ("mysql", {"HOST": "/run/my.sock"}, {"unix_socket": "/run/my.sock"}),
-        ("mysql", {"OPTIONS": {"ssl_mode": "REQUIRED"}}, {"ssl_check_hostname": "False"}),
+        ("mysql", {"OPTIONS": {"ssl_mode": "REQUIRED"}}, {"ssl_mode": "REQUIRED"}),
         (
             "mysql",
             {"OPTIONS": {"ssl_mode": "VERIFY_IDENTITY", "ssl": {"ca": "ca.pem"}}},
-            {"ssl_ca": "ca.pem", "ssl_check_hostname": "True"},
+            {"ssl_ca": "ca.pem", "ssl_mode": "VERIFY_IDENTITY"},
         ),
     ],
 )
@@ -440,11 +438,10 @@ def test_database_options_carry_over(engine, entry, expected):
     assert dict(parsed(engine, **entry).query) == expected
 
 
-def test_sqlite_names_and_unverifiable_tls():
+def test_paths_carry_over():
     assert parsed("sqlite3", NAME="/srv/a b?%41#.db").database == "/srv/a b?%41#.db"
     assert parsed("sqlite3", NAME="file:/srv/a%20b.db?mode=rw").database == "/srv/a b.db"
-    with pytest.raises(ConfigError, match="needs `ca`"):
-        parsed("mysql", OPTIONS={"ssl_mode": "VERIFY_CA"})
+    assert parsed("postgresql", HOST="/run/pg").host == "/run/pg"
 
 
 @only_sqlite

@@ -44,5 +44,5 @@ def actor(by: str | None) -> str:
         return check_name(by, "by")
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # containers often run under an id with no name
-        return f"uid {os.getuid()}"
+    except (KeyError, OSError, ImportError):  # containers often run under an id with no name; Windows has no ids
+        return f"uid {os.getuid()}" if hasattr(os, "getuid") else "unknown user"

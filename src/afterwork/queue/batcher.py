@@ -1,7 +1,6 @@
 """Writes awaited enqueues on a thread. Those that arrive during one write share the next."""
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from afterwork.model.forks import at_fork
 from afterwork.model.record import Record
 
 _LARGEST_BATCH = 1000
@@ -74,4 +74,4 @@ def _forget_the_parents_work() -> None:
         batcher.reset()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents_work)
+at_fork(after_in_child=_forget_the_parents_work)

@@ -9,16 +9,8 @@ from cronsim import CronSim, CronSimError
 from afterwork.model.errors import InvalidInput
 from afterwork.model.instants import SECOND, to_datetime, to_micros
 from afterwork.model.text import check_name
+from afterwork.schedules.cron_spellings import plain_fields
 
-_NAMES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
 _LONGEST_SHIFT = timedelta(hours=2)
 
 
@@ -26,8 +18,8 @@ class Cron:
     """A schedule with fixed hours fires once a day across a clock change; any other follows real time."""
 
     def __init__(self, expression: str, timezone: str = "UTC") -> None:
-        fields = _NAMES.get(str(expression).strip().lower(), str(expression)).split()
-        self._expression = check_name(" ".join(["0", *fields] if len(fields) == 5 else fields), "cron")
+        fields = plain_fields(str(expression))
+        self._expression = check_name(" ".join(fields), "cron")
         try:
             self._zone = ZoneInfo(timezone)
         except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):

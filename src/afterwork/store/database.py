@@ -1,6 +1,5 @@
 """A pool of connections to one database, and the ways to use one."""
 
-import os
 import random
 import threading
 import time
@@ -13,6 +12,7 @@ from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError, DisconnectionError
 
 from afterwork.model.errors import AfterworkError, Conflict, DatabaseBusy, DatabaseUnavailable, NotMigrated
+from afterwork.model.forks import at_fork
 from afterwork.model.instants import Clock
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
@@ -176,9 +176,12 @@ class Database:
     def _abandon(self, tx: Tx, error: BaseException) -> None:
         if tx.connection.invalidated:
             return
+        cause = error.orig if isinstance(error, DBAPIError) else error
         try:
+            if isinstance(cause, self.dialect.driver_error) and self.dialect.is_read_only(cause):
+                self.engine.dispose()  # after a failover, only new connections find the primary
             # After an interrupt the driver may be in mid-message, and only closing is safe.
-            if isinstance(error, Exception):
+            elif isinstance(error, Exception):
                 return self.dialect.rollback(tx)
         except self.dialect.driver_error:
             self.engine.dispose()  # the server went away, and took the idle connections with it
@@ -203,4 +206,4 @@ def _drop_parent_connections() -> None:
         database.engine.dispose(close=False)
 
 
-os.register_at_fork(after_in_child=_drop_parent_connections)
+at_fork(after_in_child=_drop_parent_connections)

@@ -30,7 +30,7 @@ def assemble(app: App, tokens: Tokens, authenticate: Authenticate | None, max_la
         # FastAPI's own documentation pages load their scripts from another host.
         docs_url=None,
         redoc_url=None,
-        # Traces would hold the login link, and whatever people search for.
+        # Traces would hold the login link, and whatever people search for. A FastAPI that makes none ignores this.
         telemetry={"tracing": False, "logs": False},
     )
     web.state.site = Site(app, tokens, Operations(app), max_lag)

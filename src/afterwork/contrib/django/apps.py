@@ -18,7 +18,7 @@ class AfterworkConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         post_migrate.connect(_migrate, sender=self)
-        for alias in aliases():
+        for alias in aliases(may_import=False):  # Django imports a backend only when it is used
             try:
                 options = BackendOptions(alias)
             except InvalidInput as error:

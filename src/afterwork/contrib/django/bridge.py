@@ -3,13 +3,14 @@
 import threading
 from typing import Any
 
+from django.apps import apps
 from django.core.signals import setting_changed
 from django.db import connections
 
 from afterwork.app import App
 from afterwork.contrib.django.connections import around_sync_job
 from afterwork.contrib.django.databases import is_in_memory, url_of
-from afterwork.contrib.django.discovery import declared
+from afterwork.contrib.django.discovery import declared, discover
 from afterwork.contrib.django.options import BackendOptions
 from afterwork.contrib.django.running import runner_of
 from afterwork.model.errors import ConfigError, InvalidInput
@@ -23,6 +24,7 @@ class Bridge:
         self._app = App(self._url, settings=self.options.app_settings)
         self._app.around_job(around_sync_job)
         self._registered: set[str] = set()
+        self._discovered = False
         self._lock = threading.Lock()
 
     @property
@@ -33,6 +35,9 @@ class Bridge:
     @property
     def app(self) -> App:
         """The App, with every task declared so far, on the database that Django uses now."""
+        if not self._discovered and apps.ready:  # the start of Django passes over a subclass of the backend
+            self._discovered = True  # first, because a module of tasks may ask for the App
+            discover(self.options)
         name = self.connection.settings_dict["NAME"]  # the test runner changes it
         if name != self._name or len(self._registered) != len(declared):
             with self._lock:

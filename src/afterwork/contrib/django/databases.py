@@ -6,25 +6,24 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from sqlalchemy import URL
-
 from afterwork.model.errors import ConfigError
+from afterwork.store.urls import write_url
 
-_MYSQL_KEYS = ("unix_socket", "read_default_file", "read_default_group", "connect_timeout")
-_MYSQL_TLS_KEYS = ("ca", "capath", "cert", "key", "cipher", "check_hostname")
+_MYSQL_KEYS = ("host", "port", "unix_socket", "read_default_file", "read_default_group", "connect_timeout")
+_MYSQL_TLS_NAMES = {"password": "ssl_key_password", "verify_mode": "ssl_verify_cert"}
+_MYSQL_TLS_NAMES |= {key: f"ssl_{key}" for key in ("ca", "capath", "cert", "key", "cipher", "check_hostname")}
 
 
 def url_of(connection: Any) -> str:
     match connection.vendor:
         case "sqlite":
-            url = URL.create("sqlite", database=_sqlite_path(connection))
+            return write_url("sqlite", _sqlite_path(connection), {})
         case "postgresql":
-            url = _postgres_url(connection)
+            return _postgres_url(connection)
         case "mysql":
-            url = _mysql_url(connection.get_connection_params())
+            return _mysql_url(connection.get_connection_params())
         case other:
             raise ConfigError(f"Afterwork needs SQLite, PostgreSQL or MySQL, but {connection.alias!r} is {other}.")
-    return url.render_as_string(hide_password=False)
 
 
 def is_in_memory(connection: Any) -> bool:
@@ -43,7 +42,7 @@ def _scratch_folder(_database: str) -> TemporaryDirectory[str]:
     return TemporaryDirectory(prefix="afterwork-")
 
 
-def _postgres_url(connection: Any) -> URL:
+def _postgres_url(connection: Any) -> str:
     if connection.Database.__name__ != "psycopg":
         raise ConfigError("Afterwork needs Django to use psycopg 3, not psycopg2; install afterwork[postgres].")
     # What is left is libpq's: sslmode, service, passfile, options and the like.
@@ -55,31 +54,21 @@ def _postgres_url(connection: Any) -> URL:
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
         escaped = re.sub(r"([\\ ])", r"\\\1", role)
         params["options"] = f"{params.get('options', '')} -c role={escaped}".strip()
-    user, password, name = params.pop("user", ""), params.pop("password", None), params.pop("dbname", None)
-    if re.search("[/,]", params.get("host", "")):  # a socket's folder, or several hosts
-        return URL.create("postgresql", user, password, database=name, query=params)
-    host, port = params.pop("host", None), params.pop("port", None)
-    return URL.create("postgresql", user, password, host, int(port) if port else None, name, params)
+    user, password, name = (params.pop(key, "") for key in ("user", "password", "dbname"))
+    return write_url("postgresql", name, params, user, password)
 
 
-def _mysql_url(params: dict[str, Any]) -> URL:
-    query = {key: str(params[key]) for key in _MYSQL_KEYS if key in params} | _mysql_tls(params)
-    place = params.get("host"), params.get("port"), params.get("database")
-    return URL.create("mysql", params.get("user", ""), params.get("password"), *place, query)
-
-
-def _mysql_tls(params: dict[str, Any]) -> dict[str, str]:
-    """Reads both mysqlclient's and PyMySQL's spelling."""
-    mode = params.get("ssl_mode", "").upper()
-    if mode == "DISABLED" or params.get("ssl_disabled"):
-        return {"ssl_disabled": "true"}
-    if not isinstance(given := params.get("ssl") or {}, dict):
+def _mysql_url(params: dict[str, Any]) -> str:
+    """Reads both mysqlclient's and PyMySQL's spelling of the TLS options."""
+    options = {key: value for key, value in params.items() if key in _MYSQL_KEYS or key.startswith("ssl_")}
+    if isinstance(tls := params.get("ssl"), dict):
+        known = {_MYSQL_TLS_NAMES[key]: tls[key] for key in tls.keys() & _MYSQL_TLS_NAMES.keys()}
+        if isinstance(known.get("ssl_verify_cert"), int):  # such as ssl.CERT_REQUIRED
+            known["ssl_verify_cert"] = bool(known["ssl_verify_cert"])
+        options |= known or {"ssl": bool(tls) or None}  # to the drivers, any key at all asks for TLS
+    elif tls is True:
+        options["ssl"] = True
+    elif tls:
         raise ConfigError("Afterwork needs MySQL's `ssl` option as a dict, such as {'ca': 'ca.pem'}.")
-    tls = {key: value for key in _MYSQL_TLS_KEYS if (value := given.get(key, params.get(f"ssl_{key}"))) is not None}
-    identity = mode == "VERIFY_IDENTITY" or bool(params.get("ssl_verify_identity"))
-    verifies = identity or mode == "VERIFY_CA" or params.get("ssl_verify_cert")
-    if verifies and not tls.keys() & {"ca", "capath"}:
-        raise ConfigError("To verify the MySQL server, Afterwork needs `ca` in the database's `ssl` option.")
-    if verifies or mode == "REQUIRED":
-        tls["check_hostname"] = identity
-    return {f"ssl_{key}": str(value) for key, value in tls.items()}
+    given = {key: value for key, value in options.items() if value not in (None, "")}
+    return write_url("mysql", params.get("database", ""), given, params.get("user", ""), params.get("password", ""))

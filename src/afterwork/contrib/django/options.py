@@ -1,5 +1,6 @@
 """Reads Afterwork's entries of the TASKS setting."""
 
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -41,10 +42,19 @@ class BackendOptions:
         return self._for_all | self.tasks.get(name, {})
 
 
-def aliases() -> list[str]:
-    """The entries of TASKS whose backend is Afterwork's, or a subclass of it."""
+def aliases(*, may_import: bool = True) -> list[str]:
+    """The entries of TASKS whose backend is Afterwork's, or a subclass of it, which only an import can tell."""
     entries = getattr(settings, "TASKS", {}).items()
-    return [alias for alias, entry in entries if getattr(import_string(entry["BACKEND"]), "is_afterwork", False)]
+    return [alias for alias, entry in entries if _is_afterwork(str(entry.get("BACKEND")), may_import)]
+
+
+def _is_afterwork(path: str, may_import: bool) -> bool:
+    if not may_import and path.rpartition(".")[0] not in sys.modules:
+        return False
+    try:
+        return bool(getattr(import_string(path), "is_afterwork", False))
+    except ImportError:  # Django says so to whoever uses that backend
+        return False
 
 
 def choose_alias(alias: str | None) -> str:

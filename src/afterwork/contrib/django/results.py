@@ -13,6 +13,7 @@ from afterwork.contrib.django.payloads import from_payload
 from afterwork.contrib.django.tasks_api import Task, TaskError, TaskResult, TaskResultStatus
 from afterwork.model.errors import JobFailed, MissingKey
 from afterwork.model.job import Attempt, Job, Outcome, Status
+from afterwork.queue.backoff import Fail
 
 _STATUSES = {
     Status.PENDING: TaskResultStatus.READY,
@@ -70,6 +71,9 @@ def _error(attempt: Attempt) -> TaskError:
 def _class_path(attempt: Attempt) -> str:
     """An attempt's error has the class's bare name, and its traceback the module too."""
     name = (attempt.error or "").partition(":")[0]
+    if name == Fail.__name__ and "Fail: The result cannot be stored" in (attempt.traceback or ""):
+        # That only keeps the job from running again; Django names what its own check of the result raised.
+        return f"builtins.{['TypeError', *re.findall('(?m)^(TypeError|ValueError):', attempt.traceback or '')][-1]}"
     found = re.findall(rf"^(?:  \| )?((?:[\w<>]+\.)*{re.escape(name)})(?::|$)", attempt.traceback or "", re.MULTILINE)
     if found and "." in found[-1]:
         return str(found[-1])

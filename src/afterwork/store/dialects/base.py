@@ -1,5 +1,6 @@
 """What a dialect must supply, and the usual way to do what it may override."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -48,7 +49,7 @@ class Dialect(ABC):
 
     def create_engine(self) -> Engine:
         engine = sqlalchemy.create_engine(
-            self.url,
+            self.engine_url(),
             # Transactions are begun by hand, because each database needs its own words for it.
             isolation_level="AUTOCOMMIT",
             skip_autocommit_rollback=True,
@@ -57,10 +58,18 @@ class Dialect(ABC):
             max_overflow=-1,  # a heartbeat must never wait for a connection
             pool_use_lifo=True,
             hide_parameters=True,
-            connect_args={k: v for k, v in self.connect_args().items() if k not in self.url.query},
+            connect_args=self.connect_args(),
         )
         sqlalchemy.event.listen(engine, "connect", lambda driver, _: self.prepare_connection(driver))
+        _close_stragglers(engine)
         return engine
+
+    def engine_url(self) -> URL:
+        return self.url
+
+    def is_read_only(self, error: Exception) -> bool:
+        """Whether the server refused a write as it would any other, so that the primary may now be elsewhere."""
+        return False
 
     def exists(self) -> bool:
         return True
@@ -186,6 +195,26 @@ class Dialect(ABC):
 
     @abstractmethod
     def build_upsert(self, table: Table, replace: Sequence[str], add: Sequence[str]) -> Executable: ...
+
+
+def _close_stragglers(engine: Engine) -> None:
+    """A connection that is in use while its pool is disposed of would go back into that pool, and stay open."""
+    pools = [0]
+
+    def note_pool(_driver: object, entry: Any) -> None:
+        entry.record_info.setdefault("born", (os.getpid(), pools[0]))
+
+    def close_if_left_behind(driver: object, entry: Any) -> None:
+        process, pool = entry.record_info.get("born", (None, None))
+        if pool != pools[0] and driver is not None and process == os.getpid():
+            entry.close()
+
+    def count_pool(_engine: Engine) -> None:
+        pools[0] += 1
+
+    sqlalchemy.event.listen(engine, "connect", note_pool)
+    sqlalchemy.event.listen(engine, "checkin", close_if_left_behind)
+    sqlalchemy.event.listen(engine, "engine_disposed", count_pool)
 
 
 def upsert_changes(table: Table, new: Any, replace: Sequence[str], add: Sequence[str]) -> dict[str, Any]:

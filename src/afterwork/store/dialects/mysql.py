@@ -1,6 +1,5 @@
 """MySQL 8 and MariaDB, through PyMySQL."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgspec
 import pymysql
 import sqlalchemy as sa
-from sqlalchemy import Column, ColumnElement, Executable, Index, Table, select, text
+from sqlalchemy import URL, Column, ColumnElement, Engine, Executable, Index, Table, select, text
 from sqlalchemy.dialects import mysql
 
 from afterwork.model.errors import (
@@ -20,16 +19,17 @@ from afterwork.model.errors import (
     DatabaseUnavailable,
     NotMigrated,
     RowRefused,
-    unknown_name,
 )
 from afterwork.model.record import id_of_line
 from afterwork.model.text import MAX_QUEUE_LENGTH
 from afterwork.store.bounded_reads import read_bounded, select_bounded
 from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode, Names, Take, upsert_changes
+from afterwork.store.dialects.mysql_options import driver_arguments, read_options
 from afterwork.store.session import Params, Session
 
 _STATEMENT_BYTES = 1 << 20
 _SHORTEST_HOP, _LONGEST_HOP = 256, 50_000
+_READ_ONLY = (1290, 1792, 1836)
 _ERRORS: dict[int, type[AfterworkError]] = {
     1213: DatabaseBusy,
     1020: DatabaseBusy,
@@ -37,8 +37,8 @@ _ERRORS: dict[int, type[AfterworkError]] = {
     **dict.fromkeys((1205, 1317, 1969, 3024), DatabaseTimeout),
     **dict.fromkeys((1062, 1118, 1153, 1366, 1406, 1644, 3819, 4025), RowRefused),
     # Refused logins, shutdowns, killed connections, full disks and read-only servers.
-    **dict.fromkeys((0, 1021, 1040, 1044, 1045, 1049, 1053, 1114, 1290, 1698, 1927, 4031), DatabaseUnavailable),
-    **dict.fromkeys((1047, 1203, 1226, 1792, 1836), DatabaseUnavailable),
+    **dict.fromkeys((0, 1021, 1040, 1044, 1045, 1049, 1053, 1114, 1698, 1927, 4031), DatabaseUnavailable),
+    **dict.fromkeys((1047, 1203, 1226, *_READ_ONLY), DatabaseUnavailable),
 }
 _LOCK_NAME = "CONCAT('afterwork.', LEFT(DATABASE(), 50))"
 
@@ -49,9 +49,20 @@ class MySQL(Dialect):
     driver_error = pymysql.Error
     compiler = mysql.dialect(paramstyle="pyformat")
 
+    def create_engine(self) -> Engine:
+        options = read_options({**({"password": self.url.password} if self.url.password else {}), **self.url.query})
+
+        def add_options(_dialect: object, _entry: object, _args: object, arguments: dict[str, Any]) -> None:
+            arguments.update(driver_arguments(options))
+
+        engine = super().create_engine()
+        sa.event.listen(engine, "do_connect", add_options)
+        return engine
+
+    def engine_url(self) -> URL:
+        return self.url.set(query={})
+
     def connect_args(self) -> dict[str, Any]:
-        for option in self.url.query.keys() - (known := inspect.signature(pymysql.Connection).parameters):
-            raise ConfigError(unknown_name("MySQL URL option", option, known))
         return {"connect_timeout": 10, "read_timeout": 300, "write_timeout": 300}
 
     def prepare_connection(self, driver: Any) -> None:
@@ -66,8 +77,14 @@ class MySQL(Dialect):
             cursor.execute("SET idle_transaction_timeout = 60, in_predicate_conversion_threshold = 0")
         else:
             cursor.execute("SET wait_timeout = 60")
-        cursor.execute("SELECT @@max_allowed_packet")
-        self._max_packet = cursor.fetchone()[0]
+        cursor.execute("SELECT @@max_allowed_packet, @@log_bin AND @@sql_log_bin AND NOT @@read_only")
+        self._max_packet, logs_writes = cursor.fetchone()
+        by_statement = "SHOW VARIABLES WHERE variable_name = 'binlog_format' AND value = 'STATEMENT'"
+        if logs_writes and cursor.execute(by_statement):
+            raise ConfigError(
+                "The server has binlog_format=STATEMENT, under which it refuses writes at READ COMMITTED; "
+                "set it to ROW or MIXED."
+            )
 
     def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
         seconds = max(int(lock_wait), 0 if self._is_mariadb else 1)
@@ -86,6 +103,9 @@ class MySQL(Dialect):
     def classify(self, error: Exception) -> type[AfterworkError]:
         code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
         return _ERRORS.get(code, DatabaseUnavailable if 2000 <= code < 3000 else DatabaseError)
+
+    def is_read_only(self, error: Exception) -> bool:
+        return bool(error.args) and error.args[0] in _READ_ONLY
 
     def cause(self, error: Exception) -> str:
         return str(error.args[-1] if error.args else "") or "the connection was lost"
@@ -203,8 +223,10 @@ class MySQL(Dialect):
         )
 
     def oldest_transaction(self, session: Session) -> tuple[int, float] | None:
+        # InnoDB gives the start in the zone of the server's machine, whatever the session's is.
         query = (
-            "SELECT trx_mysql_thread_id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) "
+            "SELECT trx_mysql_thread_id, "
+            "TIMESTAMPDIFF(SECOND, CONVERT_TZ(trx_started, 'SYSTEM', '+00:00'), UTC_TIMESTAMP()) "
             "FROM information_schema.innodb_trx ORDER BY trx_started LIMIT 1"
         )
         try:

@@ -1,7 +1,9 @@
 """PostgreSQL, through psycopg 3."""
 
 import binascii
+import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
@@ -16,12 +18,14 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from afterwork.model.errors import (
     AfterworkError,
+    ConfigError,
     DatabaseBusy,
     DatabaseError,
     DatabaseTimeout,
     DatabaseUnavailable,
     NotMigrated,
     RowRefused,
+    unknown_name,
 )
 from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
@@ -51,6 +55,7 @@ _ERRORS: dict[str, type[AfterworkError]] = {
     "25006": DatabaseUnavailable,  # read-only, as during a failover
 }
 _ONLY_ON_REQUEST = 1 << 30
+_LISTENER_CHECK = 2.0
 # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
 _RELATION = (
     "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
@@ -64,8 +69,25 @@ class Postgres(Dialect):
     driver_error = psycopg.Error
     compiler = PGDialect_psycopg(paramstyle="pyformat")  # type: ignore[no-untyped-call]
 
+    _schema: str | None = None  # the queue's: the first on the search path of our own connections
+
+    def create_engine(self) -> Engine:
+        def leave_if_demoted(driver: psycopg.Connection[Any], entry: Any, _proxy: object) -> None:
+            # A process that only reads meets no error, and would show the old primary's jobs for ever.
+            if entry.info["took_writes"] and _refuses_writes(driver):
+                engine.dispose()
+                raise sa.exc.DisconnectionError
+
+        engine = super().create_engine()
+        sa.event.listen(engine, "connect", _note_role)
+        sa.event.listen(engine, "checkout", leave_if_demoted)
+        return engine
+
     def connect_args(self) -> dict[str, Any]:
-        return {
+        known = [option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")]
+        for option in self.url.query.keys() - known:
+            raise ConfigError(unknown_name("PostgreSQL URL option", option, known))
+        defaults = {
             "connect_timeout": 10,
             "application_name": "afterwork",
             "client_encoding": "utf8",
@@ -75,12 +97,22 @@ class Postgres(Dialect):
             "keepalives_count": 3,
             "tcp_user_timeout": 30_000,
         }
+        if "," in self.url.query.get("host", "") and "PGTARGETSESSIONATTRS" not in os.environ:
+            defaults["target_session_attrs"] = "read-write"
+        return {name: value for name, value in defaults.items() if name not in self.url.query}
 
     def prepare_connection(self, driver: psycopg.Connection[Any]) -> None:
         driver.autocommit = True
         driver.adapters.register_loader("uuid", TextLoader)
+        query = "SELECT pg_backend_pid(), current_schema(), current_setting('search_path')"
+        [(pid, schema, path)] = driver.execute(query).fetchall()
+        first = path.partition(",")[0].strip()
+        # PostgreSQL passes over a missing schema in silence, and the next may hold another queue.
+        if self._url_sets_path and first.strip('"') != "$user" and schema not in (first.lower(), first.strip('"')):
+            raise ConfigError(f"The URL's search_path begins with the schema {first}, which is missing or forbidden.")
+        self._schema = schema
         # A pooler makes up the process id that it announces. Behind one, nothing may outlive a transaction.
-        if driver.execute("SELECT pg_backend_pid()").fetchall() == [(driver.info.backend_pid,)]:
+        if pid == driver.info.backend_pid:
             driver.prepare_threshold = _ONLY_ON_REQUEST
             driver.execute(f"SET lock_timeout = {LOCK_WAIT * 1000:.0f}")
 
@@ -105,12 +137,24 @@ class Postgres(Dialect):
         lost = state[:2] in ("08", "53", "57", "58") or (not state and isinstance(error, psycopg.OperationalError))
         return DatabaseUnavailable if lost else DatabaseError
 
+    def is_read_only(self, error: Exception) -> bool:
+        return isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+
     def find_column(self, table: str, name: str) -> Executable:
-        query = f"SELECT 1 FROM pg_attribute WHERE attname = :column AND attrelid IN ({_RELATION})"
-        return text(query).bindparams(name=table, column=name)
+        query = f"SELECT 1 FROM pg_attribute WHERE attname = :column AND attrelid IN ({self._relation()})"
+        return text(query).bindparams(name=table, column=name, schema=self._schema or "")
 
     def find_index(self, name: str) -> Executable:
-        return text(_RELATION).bindparams(name=name)
+        return text(self._relation()).bindparams(name=name, schema=self._schema or "")
+
+    def _relation(self) -> str:
+        # Until we have connected, only a caller's connection asks, whose path may begin with a tenant's schema.
+        otherwise = "current_schema()" if self._url_sets_path else "nspname"
+        return f"{_RELATION} AND nspname = COALESCE(NULLIF(CAST(:schema AS text), ''), {otherwise})"
+
+    @property
+    def _url_sets_path(self) -> bool:
+        return "search_path" in self.url.query.get("options", "")
 
     @contextmanager
     def migration_lock(self, session: Session) -> Iterator[None]:
@@ -174,10 +218,16 @@ class Postgres(Dialect):
         with closing(pooled):
             if driver.prepare_threshold is not None:
                 driver.execute("LISTEN afterwork")
-                wake()
                 while not stop.is_set():
-                    for _ in driver.notifies(timeout=0.25, stop_after=1):
-                        wake()
+                    # A demoted server keeps its listeners, but has nothing more to tell them.
+                    if driver.execute("SHOW transaction_read_only").fetchall() == [("on",)]:
+                        engine.dispose()
+                        raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
+                    wake()
+                    deadline = time.monotonic() + _LISTENER_CHECK
+                    while not stop.is_set() and time.monotonic() < deadline:
+                        for _ in driver.notifies(timeout=0.25, stop_after=1):
+                            wake()
         super().watch(engine, wake, stop)
 
     def oldest_transaction(self, session: Session) -> tuple[int, float] | None:
@@ -187,6 +237,15 @@ class Postgres(Dialect):
             "AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) ORDER BY xact_start LIMIT 1"
         )
         return next(((pid, age) for pid, age in session.rows(text(query))), None)
+
+
+def _refuses_writes(driver: psycopg.Connection[Any]) -> bool:
+    """From version 14 on the server reports this along with its answers, so it costs no round trip."""
+    return not driver.closed and driver.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+
+
+def _note_role(driver: psycopg.Connection[Any], entry: Any) -> None:
+    entry.info["took_writes"] = not _refuses_writes(driver)
 
 
 def _check(result: Any) -> None:

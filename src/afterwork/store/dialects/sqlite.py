@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy import (
+    URL,
     BigInteger,
     Column,
     ColumnElement,
@@ -36,10 +37,13 @@ from afterwork.model.errors import (
     NotMigrated,
     RowRefused,
 )
+from afterwork.model.forks import at_fork
 from afterwork.store.bounded_reads import bounded_addresses
+from afterwork.store.dialects import sqlite_wal
 from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode, Take, on_conflict
 from afterwork.store.session import Params, Session
 
+OLDEST = (3, 31)
 _LOCK_POLL = 0.0005
 _WATCH_INTERVAL = 0.005
 _ROWS_PER_INSERT = 100
@@ -55,7 +59,7 @@ class _ForkGate:
     def __init__(self) -> None:
         self.engines: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._reset()
-        os.register_at_fork(before=self._close_all, after_in_parent=self._reopen, after_in_child=self._reset)
+        at_fork(before=self._close_all, after_in_parent=self._reopen, after_in_child=self._reset)
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
@@ -99,6 +103,10 @@ class SQLite(Dialect):
     in_use = _gate
     compiler = sqlite.dialect(paramstyle="named")
 
+    def __init__(self, url: URL) -> None:
+        super().__init__(url)
+        self._checkpoints_by_hand = sqlite_wal.has_reset_bug(sqlite3.sqlite_version_info)
+
     def create_engine(self) -> Engine:
         engine = super().create_engine()
         _gate.engines.add(engine)
@@ -114,17 +122,26 @@ class SQLite(Dialect):
         return {"timeout": LOCK_WAIT}
 
     def prepare_connection(self, driver: sqlite3.Connection) -> None:
+        _require_features(driver)
         if driver.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:
             raise ConfigError(f"{self.url.database} is a UTF-16 database; Afterwork needs UTF-8.")
         _when_unlocked(driver, "PRAGMA journal_mode=WAL")
         driver.execute("PRAGMA synchronous=FULL")
         driver.execute("PRAGMA cache_size=-16000")
         driver.execute("PRAGMA journal_size_limit=67108864")
+        if self._checkpoints_by_hand:
+            sqlite_wal.stop_automatic_checkpoints(driver)
+            self._real_path = os.path.realpath(str(self.url.database))  # the log lies beside a link's target
 
     def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
         # There is one lock, so giving up early would let no other work go first.
         if mode == "write":
             _when_unlocked(session.driver, "BEGIN IMMEDIATE")
+            if self._checkpoints_by_hand and sqlite_wal.checkpoint_is_due(self._real_path):
+                sqlite_wal.checkpoint(self._real_path)
+                # Only a transaction that begins after the checkpoint starts the log afresh.
+                session.driver.execute("ROLLBACK")
+                _when_unlocked(session.driver, "BEGIN IMMEDIATE")
         elif mode == "snapshot":
             session.driver.execute("BEGIN")
         return mode != "probe"
@@ -200,6 +217,18 @@ class SQLite(Dialect):
                         seen = version
                         wake()
                     time.sleep(_WATCH_INTERVAL)
+
+
+def _require_features(driver: sqlite3.Connection) -> None:
+    needed = f"Afterwork needs SQLite {OLDEST[0]}.{OLDEST[1]} or newer, with its JSON functions"
+    if sqlite3.sqlite_version_info < OLDEST:
+        raise ConfigError(f"{needed}, but this Python has {sqlite3.sqlite_version}.")
+    try:
+        driver.execute("SELECT json('1')").fetchall()
+    except sqlite3.OperationalError as error:
+        if "no such function" not in str(error):
+            raise
+        raise ConfigError(f"{needed}, but this Python's was built without them.") from None
 
 
 def _when_unlocked(driver: sqlite3.Connection, sql: str) -> None:
