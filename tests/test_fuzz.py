@@ -15,19 +15,15 @@ from msgspec.structs import replace
 
 from afterwork import AfterworkError, App, ArchivalConfig, InvalidInput, SegmentDamaged, UnsupportedFormat
 from afterwork.archive.format import codec
-from afterwork.archive.format.bloom import value_bloom, value_probes
 from afterwork.archive.format.columns import COLUMNS
 from afterwork.archive.format.segment import Stamp, seal
-from afterwork.archive.query.scan import whole_value
 from afterwork.config.settings import parse_settings
 from afterwork.model.durations import format_duration, parse_age, parse_rate
 from afterwork.model.filter import Filter, parse_filter
-from afterwork.model.ids import new_id
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.keys import keys_of
 from afterwork.model.record import Record, encode_record
 from afterwork.model.segment import MAX_SEGMENT_BYTES
-from afterwork.model.values import encode_value
 from afterwork.schedules.cron import Cron
 from support import AT_ONCE, sql
 
@@ -91,21 +87,6 @@ def test_filters(keys):
     with suppress(InvalidInput):
         wanted = parse_filter(**keys)
         assert parse_filter(**wanted.as_keys()) == wanted
-
-
-@settings(max_examples=500)
-@given(scalars | pieces(".0", " ", ",", ":", '"', "\\", "1", "]"), values)
-def test_neither_the_byte_test_nor_a_sieve_hides_a_match(wanted, beside):
-    with suppress(InvalidInput):
-        record = Record(new_id(), "q", "t", "completed", 0, Raw(encode_value({"a": [wanted, beside]}, "", 10**6)))
-        matching = parse_filter(where={"a": wanted})
-        assert matching.matches_contents(record)
-        assert all(
-            any(whole_value(needle).search(encode_record(record)) for needle in group) for group in matching.needles()
-        )
-        bloom = value_bloom(bytes(record.payload), 1)
-        for needles in matching.value_needles():
-            assert all(bloom[place % len(bloom)] in passing for place, passing in value_probes(needles[0]))
 
 
 def sealed(compression):

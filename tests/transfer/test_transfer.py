@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from msgspec import Raw
 
 from afterwork import InvalidInput, TierUnavailable, UnsupportedFormat
 from afterwork.model.keyring import new_key
@@ -45,7 +46,7 @@ def test_an_export_imports_whole_and_twice_adds_nothing(make_app, url, kind, new
     if suffix == "csv":
         rows = list(csv.DictReader(Path("all.csv").open(encoding="utf-8-sig", newline="")))
         texts = [cell for row in rows for name, cell in row.items() if name != "priority"]
-        assert not any(cell.startswith(("=", "+", "-", "@")) for cell in texts)
+        assert not any(cell.startswith(("=", "+", "-", "@")) for cell in texts if cell != "-0.25")
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
@@ -173,3 +174,13 @@ def test_a_newer_export_is_refused(sqlite_app):
             Path("out.jsonl").read_text().replace('"afterwork_format":2', '"afterwork_format":3'),
             "in.jsonl",
         )
+
+
+def test_a_negative_result_stays_a_number_in_csv(sqlite_app, make_app):
+    add_finished(sqlite_app, 2, result=lambda n: Raw([b"-1005", b"-1.5e-7"][n]), task="-1+2")
+    sqlite_app.jobs.export("out.csv")
+    rows = list(csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines()))
+    assert [(row["task"], row["result"]) for row in rows] == [("'-1+2", "-1005"), ("'-1+2", "-1.5e-7")]
+    other = make_app("sqlite:///other.db")
+    other.jobs.import_file("out.csv")
+    assert [job.result for job in other.jobs.list()] == [-1005, -1.5e-7]

@@ -86,6 +86,7 @@ def erase(
         f"Unfinished: {result.unfinished:,}" + (" (cancel them or let them finish)" if result.unfinished else ""),
         f"Unreachable: {result.unreachable:,}",
         f"Unreadable: {result.unreadable:,}" + (" (encrypted; set AFTERWORK_KEYS)" if result.unreadable else ""),
+        f"Unparsed: {result.unparsed:,}",
     )
     if not result.complete:
         fail(*result.errors, f"The erasure {'would be' if dry_run else 'is'} incomplete.")

@@ -1,6 +1,6 @@
 """The one filter that serves find, list, export, retry, cancel, holds and erase."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +10,7 @@ from afterwork.model.errors import InvalidInput
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.job import Status
 from afterwork.model.keys import Key, keys_of, parse_keys
+from afterwork.model.matching import judge
 from afterwork.model.record import Record
 from afterwork.model.text import MAX_QUEUE_LENGTH, check_choice, check_name, check_tags, storable
 from afterwork.model.values import DEFAULT_MAX_SIZE, encode_value
@@ -76,22 +77,13 @@ class Filter(Struct, frozen=True, omit_defaults=True):
             and _within(record.finished_at, self.finished_after, self.finished_before)
         )
 
-    def matches_contents(self, record: Record) -> bool:
+    def matches_contents(self, record: Record) -> bool | None:
+        """Takes a record in the clear. None if its payload does not say."""
         if self.error_contains:
             wanted = self.error_contains.casefold()
             if not any(wanted in (attempt.error or "").casefold() for attempt in record.attempts):
                 return False
-        payload = msgspec.json.decode(record.payload) if self.where else None
-        return all(any(text in texts for text in _texts_at(payload, path)) for path, texts in self.where)
-
-    def value_needles(self) -> list[tuple[bytes, ...]]:
-        """For each path, the values that it may have, as JSON writes them, without quotes."""
-        return [tuple(map(_needle, texts)) for _, texts in self.where]
-
-    def needles(self) -> list[tuple[bytes, ...]]:
-        """What to look for before parsing: a plain record that matches has one of each group as a whole value."""
-        others = [*self.tag, *([self.task] if self.task else []), *(["error"] if self.error_contains else [])]
-        return [group for group in self.value_needles() + [(_needle(text),) for text in others] if all(group)]
+        return judge(record, self.where) if self.where else True
 
     def as_keys(self) -> dict[str, Any]:
         """The filter as a user would write it."""
@@ -152,29 +144,8 @@ def _parse_conditions(where: object, prefix: str = "") -> tuple[tuple[str, tuple
     return tuple(sorted(conditions))
 
 
-def _needle(text: str) -> bytes:
-    return msgspec.json.encode(text)[1:-1]
-
-
 def _text_of(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    return msgspec.json.encode(value).decode().removesuffix(".0")
-
-
-def _texts_at(value: Any, path: str | None) -> Iterator[str]:
-    if isinstance(value, list):
-        for member in value:
-            yield from _texts_at(member, path)
-    elif not isinstance(value, dict):
-        if path is None:
-            yield _text_of(value)
-    elif path is not None:
-        # A key may itself hold dots, so every split of the path is tried.
-        parts = path.split(".")
-        for length in range(1, len(parts) + 1):
-            if (key := ".".join(parts[:length])) in value:
-                yield from _texts_at(value[key], ".".join(parts[length:]) or None)
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode().removesuffix(".0")
 
 
 def _within(at: int | None, after: int | None, before: int | None) -> bool:

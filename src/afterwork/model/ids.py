@@ -43,6 +43,10 @@ def derived_id(created_at: int, seed: str) -> str:
     return str(UUID(int=fixed | random_bits & ~(0xF << 76 | 0b11 << 62)))
 
 
+def is_derived(job_id: str, seed: str) -> bool:
+    return job_id == derived_id(_milliseconds(job_id) * 1000, seed)
+
+
 def age_of(job_id: str) -> float:
     """Seconds since the id was made."""
     return time.time() - _milliseconds(job_id) / 1000

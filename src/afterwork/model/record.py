@@ -1,5 +1,9 @@
 """The stored form of a job: one line of JSON, the same in every table and segment."""
 
+import json
+import math
+import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -71,7 +75,8 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
-_decode_value = msgspec.json.Decoder().decode
+_decode_json = msgspec.json.Decoder().decode
+_RESULT = re.compile(rb',"result":(?=(.*),"finished_at":[0-9]+,"attempts":\[)', re.DOTALL)
 
 
 def encode_record(record: Record) -> bytes:
@@ -83,6 +88,18 @@ def decode_record(line: bytes) -> Record:
         return _decode(line)
     except msgspec.ValidationError:
         return decode_keeping(line, Record)
+    except msgspec.DecodeError:
+        # Release 0.1.0 stored a result that was a msgspec.Raw unchecked. One that is not JSON is read as text.
+        for found in _RESULT.finditer(line):
+            with suppress(msgspec.DecodeError):
+                as_text = _encode(found[1].decode(errors="replace"))
+                return _decode(line[: found.start(1)] + as_text + line[found.end(1) :])
+        raise
+
+
+def lines_of(body: bytes) -> list[bytes]:
+    """Not `splitlines`, which would also split at a carriage return that release 0.1.0 stored as white space."""
+    return body.split(b"\n")[:-1]
 
 
 def id_of_line(line: bytes) -> str:
@@ -123,6 +140,14 @@ def to_job(record: Record, archived: Archived | None = None, *, encrypted: bool 
         record.redacted,
         archived,
     )
+
+
+def _decode_value(data: Raw | str) -> Any:
+    try:
+        return _decode_json(data)
+    except ValueError:  # release 0.1.0 let a msgspec.Raw bring bytes that are not UTF-8, and numbers such as 1e999
+        text = data if isinstance(data, str) else str(data, "utf-8", "replace")
+        return json.loads(text, parse_float=lambda number: number if math.isinf(float(number)) else float(number))
 
 
 def _to_attempt(attempt: AttemptRecord, locked: bool) -> Attempt:

@@ -99,6 +99,7 @@ class EraseResult:
     unfinished: int = 0
     unreachable: int = 0  # jobs in segments that could not be searched or rewritten
     unreadable: int = 0  # encrypted with a key that is not set
+    unparsed: int = 0  # may match, but their arguments are cut short or cannot be parsed
     complete: bool = False
     errors: list[str] = field(default_factory=list)
 
@@ -131,6 +132,7 @@ class ImportResult:
     already_present: int = 0
     erased: int = 0  # refused, because they were erased here
     unfinished: int = 0  # left out
+    unparsed: int = 0  # rows of the file whose arguments are cut short or cannot be parsed
 
 
 @dataclass

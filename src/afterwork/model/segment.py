@@ -17,6 +17,7 @@ SEGMENT_FORMAT = 2
 BATCH_BYTES = 4 << 20
 # What a header may claim. The largest record, an encrypted one at every limit, is well below it.
 MAX_SEGMENT_BYTES = 256 << 20
+PASSES_ALL = b"\xff"  # as a Bloom filter
 
 
 class Segment(Struct, kw_only=True):

@@ -5,12 +5,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, bindparam, delete, func, select, update
+from sqlalchemy import ColumnElement, bindparam, case, delete, func, select, update
 
 from afterwork.model.ids import LOWEST_ID
 from afterwork.model.job import LOCAL
 from afterwork.model.schedule import is_schedules
-from afterwork.model.segment import Locator, Segment, SegmentIndex
+from afterwork.model.segment import PASSES_ALL, Locator, Segment, SegmentIndex
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
 from afterwork.store.tables import bodies, locators, segments
@@ -19,6 +19,10 @@ from afterwork.store.transaction import Tx
 _FIELDS = Segment.__struct_fields__
 HEADER = [segments.c[name] for name in _FIELDS]
 _PAGE = 1000
+# A filter of odd length is from release 0.1.0, which hashed values as they were spelt, so it may hide a match.
+LACKS_VALUE_BLOOM = segments.c.value_bloom.is_(None) | (
+    (func.length(segments.c.value_bloom) % 2 == 1) & (segments.c.value_bloom != PASSES_ALL)
+)
 
 
 class Totals(NamedTuple):
@@ -102,7 +106,7 @@ def pages(
     where += [] if archived_until is None else [column.archived_min <= archived_until]
     where += [] if all_archived_until is None else [column.archived_at <= all_archived_until]
     where += [column.jobs < smaller_than[0], column.original_bytes < smaller_than[1]] if smaller_than else []
-    where += [column.value_bloom.is_(None)] if without_value_bloom else []
+    where += [LACKS_VALUE_BLOOM] if without_value_bloom else []
     query = select(*HEADER).where(*where).order_by(column.id).limit(_PAGE)
     while rows := database.read(lambda tx: tx.rows(query.where(column.id > after))):  # noqa: B023
         yield [to_segment(row) for row in rows]
@@ -126,7 +130,8 @@ def small_objects(tx: Tx, tier: str, prefix: str, below: int) -> list[tuple[str,
 def index_of(tx: Tx, segment_id: str) -> SegmentIndex | None:
     query = select(*[locators.c[name] for name in Locator._fields]).where(locators.c.segment_id == segment_id)
     places = sorted(Locator(*row) for row in tx.rows(query))
-    blooms = tx.rows(select(segments.c.tag_bloom, segments.c.value_bloom).where(segments.c.id == segment_id))
+    value_bloom = case((~LACKS_VALUE_BLOOM, segments.c.value_bloom))
+    blooms = tx.rows(select(segments.c.tag_bloom, value_bloom).where(segments.c.id == segment_id))
     return SegmentIndex(places, *blooms[0]) if blooms else None
 
 

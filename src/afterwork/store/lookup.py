@@ -10,6 +10,7 @@ from sqlalchemy import BigInteger, ColumnElement, Integer, Table, and_, cast, fa
 from afterwork.model.filter import Filter
 from afterwork.model.ids import hour_range, id_fingerprints
 from afterwork.model.job import Outcome, Status
+from afterwork.model.needles import IMPORTED, UNREAD_MARKS, Needles, needles_for
 from afterwork.model.record import AttemptRecord, Record, decode_record
 from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
@@ -159,7 +160,7 @@ def _segment_conditions(tx: Tx, wanted: Filter, probes: Probes, with_schedules: 
         *_time_conditions(column.finished_min, column.finished_max, wanted.finished_after, wanted.finished_before),
         _passes(tx, column.tag_bloom, probes.tags),
         *[
-            or_(column.value_bloom.is_(None), *[_passes(tx, column.value_bloom, one) for one in group])
+            or_(catalog.LACKS_VALUE_BLOOM, *[_passes(tx, column.value_bloom, one) for one in group])
             for group in probes.values
         ],
     ]
@@ -181,6 +182,14 @@ def _has_many(tx: Tx, table: Table, wanted: Filter) -> bool:
     return bool(tx.rows(query.limit(1).offset(_FEW_ROWS)))
 
 
+def _may_hold(tx: Tx, record: Any, needles: Needles) -> ColumnElement[bool]:
+    def any_of(*literals: bytes) -> ColumnElement[bool]:
+        return or_(*[tx.dialect.contains(record, literal) for literal in literals])
+
+    found = any_of(*needles.literals)
+    return or_(found, and_(any_of(IMPORTED), any_of(*UNREAD_MARKS))) if needles.in_payload else found
+
+
 def _row_conditions(
     tx: Tx, table: Table, wanted: Filter, with_schedules: bool, by_id: bool
 ) -> list[ColumnElement[bool]]:
@@ -190,8 +199,7 @@ def _row_conditions(
     where = _queue_conditions(leading if table is finished else column.queue, wanted, with_schedules)
     where += [column.task == wanted.task] if wanted.task else []
     where += _time_conditions(column.created_at, column.created_at, wanted.created_after, wanted.created_before)
-    for group in wanted.needles():
-        where.append(or_(column.key_id.is_not(None), *[tx.dialect.contains(column.record, n) for n in group]))
+    where += [or_(column.key_id.is_not(None), _may_hold(tx, column.record, one)) for one in needles_for(wanted)]
     if table is finished:
         final = [status for status in wanted.status if Status(status).is_final]
         where += [column.status.in_(final) if final else false()] if wanted.status else []

@@ -14,6 +14,7 @@ from afterwork.archive.format.columns import COLUMNS, flatten
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.model.errors import InvalidInput, needs_extra
 from afterwork.model.instants import to_datetime
+from afterwork.model.matching import plain_number
 from afterwork.model.results import OnProgress
 from afterwork.model.text import for_spreadsheet
 
@@ -98,6 +99,6 @@ def _use_datetimes(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cell(value: Any, kind: str) -> object:
-    if value is None or kind == "int":
+    if value is None or kind == "int" or (kind == "json" and plain_number(value)):
         return value
     return for_spreadsheet(value) if isinstance(value, str) else _encode(value).decode().strip('"')

@@ -13,6 +13,7 @@ from afterwork.archive.format.segment import Stamp, reseal_all, store_locally
 from afterwork.archive.query.get import get_jobs
 from afterwork.archive.query.search import BATCH_JOBS
 from afterwork.model.errors import InvalidInput, UnsupportedFormat
+from afterwork.model.matching import is_partly_unread
 from afterwork.model.record import Record
 from afterwork.model.results import ImportResult, OnProgress
 from afterwork.model.segment import BATCH_BYTES
@@ -73,6 +74,7 @@ class Import:
                 if entry is None:
                     result.unfinished += 1
                     continue
+                result.unparsed += is_partly_unread(entry[0])
                 line = msgspec.json.encode(entry[0])
                 if seen.setdefault(entry[0].id, hash(line)) != hash(line):
                     raise InvalidInput("An earlier row has the same id, but other contents.")

@@ -1,8 +1,6 @@
 """Turns a file's row into a record: one of our own exports, or one of another system's history."""
 
-import ast
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +15,9 @@ from afterwork.model.errors import InvalidInput, unknown_name
 from afterwork.model.ids import derived_id, parse_id
 from afterwork.model.instants import SECOND, DateOrder, to_datetime, to_micros
 from afterwork.model.job import MAX_PRIORITY, Outcome, Reason, Status
+from afterwork.model.matching import SOURCE_TAG, import_seed
 from afterwork.model.record import MAX_ATTEMPTS, MAX_ERROR, MAX_TRACEBACK, NULL, AttemptRecord, LogRecord, Record
+from afterwork.model.reprs import UNREAD, read_repr
 from afterwork.model.text import as_word, check_choice, check_int, check_name, check_queue, check_tags, storable
 from afterwork.model.values import encode_value
 from afterwork.transfer.files import Row
@@ -37,7 +37,6 @@ _STATUSES = {status.value: status.value for status in Status} | {
 }
 _EMPTY = ("", "NULL", "null", "\\N", "None")
 _UNIX_TIME = re.compile(r"([0-9]{9,10})(?:\.([0-9]+)|([0-9]{3}|[0-9]{6}))?")
-_LONGEST_LITERAL = 100_000
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ class Parser:
         tags = _unwrap(given.pop("tags", []))
         record = Record(
             # To the second, because two exports of one table may differ in their precision.
-            derived_id(max(finished // SECOND * SECOND, 0), f"{task}\n{source_id}"),
+            derived_id(max(finished // SECOND * SECOND, 0), import_seed(task, source_id)),
             str(given.pop("queue", self._queue)),
             task,
             status,
@@ -190,7 +189,7 @@ class Parser:
             (attempt,),
             tags=check_tags(
                 [
-                    f"source:{source_id}",
+                    SOURCE_TAG + source_id,
                     *(str(tag).strip() for tag in (tags if isinstance(tags, list) else str(tags).split(","))),
                 ]
             ),
@@ -222,12 +221,9 @@ def _unwrap(value: Any, *, literals: bool = True) -> Any:
     if isinstance(value, str):
         with suppress(msgspec.DecodeError, RecursionError):
             value = msgspec.json.decode(value)
-    if literals and isinstance(value, str) and value[:1] in "{[(" and len(value) < _LONGEST_LITERAL:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return msgspec.json.decode(encode_value(ast.literal_eval(value), "", 8 * _LONGEST_LITERAL))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return value
+    if literals and isinstance(value, str) and value.startswith(("{", "[", "(")):
+        read = read_repr(value)
+        return value if isinstance(read, dict) and read.keys() == {UNREAD} else read
     return value
 
 

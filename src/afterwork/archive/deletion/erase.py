@@ -15,6 +15,7 @@ from afterwork.model.filter import Filter
 from afterwork.model.record import redact
 from afterwork.model.results import EraseResult, OnProgress
 from afterwork.model.segment import Segment
+from afterwork.model.text import counted
 from afterwork.store import guards, journal, schedules
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
@@ -41,7 +42,12 @@ class Erasure:
         if not result.dry_run:
             context.db.write(lambda tx: journal.record(tx, self._operation))
             self._delete_old_objects()
-        result.unreadable = search.unreadable
+        result.unreadable, result.unparsed = search.unreadable, search.unparsed
+        if search.unparsed:
+            self._note_error(
+                f"{counted(search.unparsed)} could not be searched, as the arguments are cut short or cannot be "
+                f"parsed; look at job {search.unparsed_example}, and erase by its tag or narrow the filter."
+            )
         result.kept, result.kept_because = self._kept.total(), dict(self._kept)
         result.complete = not (
             result.kept or result.unfinished or result.unreachable or result.unreadable or result.errors

@@ -126,6 +126,6 @@ class Guard:
         if not hold.matches_labels(record):
             return False
         try:
-            return not hold.reads_contents or hold.matches_contents(self._context.keyring.decrypt(record))
+            return not hold.reads_contents or hold.matches_contents(self._context.keyring.decrypt(record)) is not False
         except MissingKey:
             return True  # what cannot be read cannot be shown to be free of the hold

@@ -48,8 +48,8 @@ _SAME_IN_RECORD = [name for name, kind in COLUMNS.items() if name in Record.__st
 def flatten(record: Record, stamp: Stamp | None) -> dict[str, Any]:
     row = asdict(record)
     row["archived_at"], row["archival_reason"], row["archived_by"] = stamp or (None, None, None)
-    row["payload"] = str(record.payload, "utf-8")
-    row["result"] = None if record.result == NULL else str(record.result, "utf-8")
+    row["payload"] = str(record.payload, "utf-8", "replace")
+    row["result"] = None if record.result == NULL else str(record.result, "utf-8", "replace")
     row["schedule"] = None if record.schedule == NULL else str(record.schedule, "utf-8")
     row["trace"] = None if record.trace is None else msgspec.json.encode(record.trace).decode()
     row["error"] = record.attempts[-1].error if record.attempts else None

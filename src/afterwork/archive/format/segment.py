@@ -14,7 +14,7 @@ from afterwork.model.errors import SegmentDamaged, VerificationFailed
 from afterwork.model.ids import new_id
 from afterwork.model.instants import DAY, month_of
 from afterwork.model.job import LOCAL
-from afterwork.model.record import Record, encode_record
+from afterwork.model.record import Record, decode_record, encode_record
 from afterwork.model.segment import Segment, SegmentIndex, locators_for
 from afterwork.store import catalog
 from afterwork.store.transaction import Tx
@@ -57,9 +57,8 @@ def config_for(policy: ArchivalPolicy, config: ArchivalConfig) -> ArchivalConfig
 
 def seal(lines: list[bytes], queue: str, status: str, stamp: Stamp, config: ArchivalConfig) -> Sealed:
     """A local segment of these records, which are of one queue, status and month."""
-    plain = b"\n".join([*sorted(lines), b""])
     try:
-        labels = _decode_labels(plain)
+        plain, labels = _join(lines)
     except msgspec.DecodeError as error:
         raise VerificationFailed(f"A finished job of queue {queue} is damaged, so nothing moved: {error}.") from None
     created, ended = [label.created_at for label in labels], [label.finished_at for label in labels]
@@ -89,6 +88,15 @@ def seal(lines: list[bytes], queue: str, status: str, stamp: Stamp, config: Arch
     if len(labels) != len(lines) or (config.verify_compression and not _round_trips(header, body, plain)):
         raise VerificationFailed(f"A {name} body for queue {queue} did not read back whole, so nothing moved.")
     return Sealed(header, _index(header, labels), body)
+
+
+def _join(lines: list[bytes]) -> tuple[bytes, list[_Labels]]:
+    plain = b"\n".join([*sorted(lines), b""])
+    try:
+        return plain, _decode_labels(plain)
+    except msgspec.DecodeError:  # `decode_record` mends a result that is not JSON
+        plain = b"\n".join([*sorted(encode_record(decode_record(line)) for line in lines), b""])
+        return plain, _decode_labels(plain)
 
 
 def index_for(header: Segment, plain: bytes) -> SegmentIndex:

@@ -9,7 +9,7 @@ from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.archive.tiers.base import Tier
 from afterwork.model.errors import Conflict, SegmentDamaged, SegmentMissing, UnsupportedFormat
 from afterwork.model.ids import FINGERPRINT_SIZE, id_fingerprints
-from afterwork.model.record import decode_record
+from afterwork.model.record import decode_record, lines_of
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, garbage, jobs, journal, lookup, meta
@@ -87,7 +87,7 @@ class Reconciliation:
     def _adopt(self, header: Segment) -> bool:
         """Returns whether every job of the segment was taken."""
         context, plain = self._context, self._context.tiers.plain(header)
-        found = [Hit(decode_record(line), line, header) for line in plain.splitlines()]
+        found = [Hit(decode_record(line), line, header) for line in lines_of(plain)]
         ids = [hit.record.id for hit in found]
 
         def work(tx: Tx) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from afterwork.archive.format import codec
 from afterwork.archive.format.segment import index_for
 from afterwork.archive.retention.index import value_bloom_for
 from afterwork.model.errors import SegmentDamaged, TierUnavailable, UnsupportedFormat
-from afterwork.model.record import id_of_line
+from afterwork.model.record import id_of_line, lines_of
 from afterwork.model.results import OnProgress, VerifyResult
 from afterwork.model.segment import Segment
 from afterwork.store import catalog
@@ -34,7 +34,7 @@ def verify(context: ArchiveContext, on_progress: OnProgress | None = None) -> Ve
 
 def _check(context: ArchiveContext, header: Segment) -> None:
     plain = context.tiers.plain(header)
-    if len({id_of_line(line) for line in plain.splitlines()}.difference(header.removed)) != header.jobs:
+    if len({id_of_line(line) for line in lines_of(plain)}.difference(header.removed)) != header.jobs:
         raise codec.damaged(header, "it does not hold as many jobs as its header states")
     stored, right = context.db.read(lambda tx: catalog.index_of(tx, header.id)), index_for(header, plain)
     if stored not in (right, right._replace(value_bloom=value_bloom_for(header, plain))):

@@ -7,7 +7,7 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp
 from afterwork.model.errors import AfterworkError, JobNotFound, SegmentDamaged, SegmentMissing, TierUnavailable
 from afterwork.model.job import Archived
-from afterwork.model.record import Record, decode_record, id_of_line
+from afterwork.model.record import Record, decode_record, id_of_line, lines_of
 from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import lookup
@@ -56,7 +56,7 @@ def get_jobs(context: ArchiveContext, ids: Sequence[str], on_unread: OnUnread | 
         wanted, failures = set(ids) - found.keys(), []
         for segment in candidates:
             try:
-                for line in _lines_of(context.tiers.plain(segment), wanted.difference(segment.removed)):
+                for line in _lines_with(context.tiers.plain(segment), wanted.difference(segment.removed)):
                     hit = Hit(decode_record(line), line, segment)
                     found[hit.record.id] = max(found.get(hit.record.id, hit), hit, key=lambda copy: copy.recency)
             except (SegmentDamaged, TierUnavailable) as error:
@@ -73,9 +73,9 @@ def get_jobs(context: ArchiveContext, ids: Sequence[str], on_unread: OnUnread | 
         return found
 
 
-def _lines_of(plain: bytes, ids: set[str]) -> Iterable[bytes]:
+def _lines_with(plain: bytes, ids: set[str]) -> Iterable[bytes]:
     if len(ids) != 1:
-        return [line for line in plain.splitlines() if id_of_line(line) in ids]
+        return [line for line in lines_of(plain) if id_of_line(line) in ids]
     # Anchored to a line's start, because a payload may quote a record.
     start = b'{"id":"%s"' % min(ids).encode()
     at = 0 if plain.startswith(start) else plain.find(b"\n" + start) + 1 or None

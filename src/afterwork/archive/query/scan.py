@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 
 from afterwork.archive.format import codec
 from afterwork.archive.tiers import Tiers
 from afterwork.model.ids import hour_range
-from afterwork.model.record import id_of_line
+from afterwork.model.needles import IMPORTED, UNREAD_MARKS, Needles
+from afterwork.model.record import id_of_line, lines_of
 from afterwork.model.segment import Segment
 from afterwork.store.lookup import Piece
 
@@ -18,6 +18,7 @@ _THREADS = 3
 _MOST_AHEAD = 6
 _AHEAD_BYTES = 4 << 20
 _KEPT_BYTES = 32 << 20
+_UNREAD_PATTERNS = {re.compile(re.escape(mark)): mark for mark in UNREAD_MARKS}
 
 _Hours = dict[str, list[bytes]]  # sorted lines, by the first id of their hour
 
@@ -25,9 +26,9 @@ _Hours = dict[str, list[bytes]]  # sorted lines, by the first id of their hour
 class Scanner:
     """A segment may hold jobs of several hours; those that are not yet wanted are kept, to read it once."""
 
-    def __init__(self, tiers: Tiers, needles: list[tuple[bytes, ...]]) -> None:
+    def __init__(self, tiers: Tiers, needles: list[Needles]) -> None:
         self._tiers = tiers
-        self._needles = sorted(needles, key=lambda group: -min(map(len, group)))
+        self._needles = needles
         self._threads = ThreadPoolExecutor(_THREADS, "afterwork-search")
         self._opened: dict[str, set[str]] = {}  # each segment's hours that have candidates
         self._kept: dict[tuple[str, str], tuple[list[bytes], int]] = {}
@@ -86,7 +87,7 @@ class Scanner:
 
     def _load(self, segment: Segment) -> _Hours:
         plain = codec.decompress(segment, self._tiers[segment.tier].read(segment))
-        lines = plain.splitlines() if segment.encrypted or not self._needles else self._candidates(plain)
+        lines = lines_of(plain) if segment.encrypted or not self._needles else self._candidates(plain)
         if lines:
             codec.verified(segment, plain)
         hours, start = {}, 0
@@ -98,17 +99,11 @@ class Scanner:
 
     def _candidates(self, plain: bytes) -> list[bytes]:
         first, *others = self._needles
+        unread = _UNREAD_PATTERNS if first.in_payload and IMPORTED in plain else {}
         lines = set()
-        for needle in first:
-            at = plain.find(needle)  # several times faster than the pattern, where there is nothing to find
-            while at >= 0 and (found := whole_value(needle).search(plain, at)):
+        for pattern, start in (first.patterns | unread).items():
+            at = plain.find(start)  # several times faster than the pattern, where there is nothing to find
+            while at >= 0 and (found := pattern.search(plain, at)):
                 at = plain.index(b"\n", found.start())
                 lines.add(plain[plain.rfind(b"\n", 0, found.start()) + 1 : at])
-        return sorted(line for line in lines if all(any(needle in line for needle in group) for group in others))
-
-
-@lru_cache(256)
-def whole_value(needle: bytes) -> re.Pattern[bytes]:
-    """Matches a value in compact JSON, so that 7 is not found in every id and time."""
-    text = re.escape(needle)
-    return re.compile(rb'%b(?<=[":,\[]%b)(?:\.0)?[",\]}]' % (text, text))
+        return sorted(line for line in lines if all(needles.may_be_in(line) for needles in others))

@@ -17,6 +17,7 @@ from afterwork.model.errors import MissingKey, SegmentDamaged, SegmentMissing, T
 from afterwork.model.filter import Filter
 from afterwork.model.ids import HIGHEST_ID, LOWEST_ID
 from afterwork.model.keyring import Keyring
+from afterwork.model.needles import needles_for
 from afterwork.model.record import Record, decode_record, id_of_line
 from afterwork.model.segment import BATCH_BYTES
 from afterwork.store import lookup
@@ -56,10 +57,12 @@ class Search:
         self._gone: set[str] = set()
         self._unread: set[str] = set()
         self.unreadable = 0  # encrypted jobs that may match, but whose key is not here
+        self.unparsed = 0  # jobs that may match by arguments that cannot be read
+        self.unparsed_example: str | None = None
 
     def __iter__(self) -> Iterator[Hit]:
         limit = _FIRST_PAGE
-        with closing(Scanner(self._context.tiers, self._wanted.needles())) as scanner:
+        with closing(Scanner(self._context.tiers, needles_for(self._wanted))) as scanner:
             while True:
                 page = self._read_page(limit)
                 try:
@@ -78,10 +81,14 @@ class Search:
         if not wanted.matches_labels(record):
             return False
         try:
-            return not wanted.reads_contents or wanted.matches_contents(self._keyring.decrypt(record))
+            verdict = not wanted.reads_contents or wanted.matches_contents(self._keyring.decrypt(record))
         except MissingKey:
             self.unreadable += 1
             return False
+        if verdict is None:
+            self.unparsed += 1
+            self.unparsed_example = record.id
+        return bool(verdict)
 
     def require_all_read(self) -> None:
         if self.unreadable:

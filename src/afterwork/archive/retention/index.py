@@ -3,8 +3,9 @@
 import msgspec
 
 from afterwork.archive.context import ArchiveContext
-from afterwork.archive.format.bloom import PASSES_ALL, value_bloom
-from afterwork.model.segment import Segment
+from afterwork.archive.format.bloom import value_bloom
+from afterwork.model.needles import may_be_unread
+from afterwork.model.segment import PASSES_ALL, Segment
 from afterwork.store import catalog
 
 
@@ -16,10 +17,10 @@ _decode_payloads = msgspec.json.Decoder(_Payload).decode_lines
 
 
 def value_bloom_for(header: Segment, plain: bytes) -> bytes:
-    if header.encrypted:
+    if header.encrypted or may_be_unread(plain):
         return PASSES_ALL
     lines = _decode_payloads(plain)
-    return value_bloom(b"".join([line.payload for line in lines]), len(lines))
+    return value_bloom(b"[%b]" % b",".join([line.payload for line in lines]), len(lines))
 
 
 def add_value_bloom(context: ArchiveContext, header: Segment) -> None:

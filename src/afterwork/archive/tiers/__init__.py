@@ -9,7 +9,7 @@ from afterwork.archive.tiers.database import ArchiveDatabase, LocalTier
 from afterwork.context import Context
 from afterwork.model.errors import ConfigError, TierUnavailable, needs_extra
 from afterwork.model.job import LOCAL
-from afterwork.model.record import Record, decode_record
+from afterwork.model.record import Record, decode_record, lines_of
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, garbage
 from afterwork.store.database import Database
@@ -37,7 +37,7 @@ class Tiers:
     def records(self, header: Segment) -> list[Record]:
         """A segment's jobs, without the removed ones."""
         removed = set(header.removed)
-        return [record for record in map(decode_record, self.plain(header).splitlines()) if record.id not in removed]
+        return [record for record in map(decode_record, lines_of(self.plain(header))) if record.id not in removed]
 
     def migrate(self, check_only: bool) -> dict[str, int]:
         """Returns the steps that each tier took, or needs."""

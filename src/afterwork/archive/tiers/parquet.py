@@ -20,7 +20,7 @@ from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.files import place_for
 from afterwork.model.errors import AfterworkError, SegmentDamaged
 from afterwork.model.instants import month_of
-from afterwork.model.record import decode_record
+from afterwork.model.record import decode_record, lines_of
 from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import MAX_SEGMENT_BYTES, SEGMENT_FORMAT, Segment
 
@@ -92,7 +92,7 @@ class ParquetTier(Tier):
         headers: list[Segment] = []
         with parquet.open_writer(file) as writer:
             for header, _, body in segments:
-                records = map(decode_record, codec.decompress(header, body).splitlines())
+                records = map(decode_record, lines_of(codec.decompress(header, body)))
                 start, rows = file.tell(), [flatten(one, Stamp.of(header, one)) for one in records]
                 parquet.write_row_group(writer, rows)
                 header = replace(header, format=SEGMENT_FORMAT, checksum=codec.checksum(parquet.checked_bytes(rows)))
