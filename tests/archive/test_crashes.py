@@ -48,7 +48,11 @@ def killed_at(step, action):
 
 def assert_each_job_once(app, make_app, archived):
     passes(app)
-    files = [path for path in Path("cold").rglob("*") if path.is_file() and path.name != "_afterwork.json"]
+    files = [
+        path
+        for path in Path("cold").rglob("*")
+        if path.is_file() and path.name not in ("_afterwork.json", "columns.schema")
+    ]
     in_cold = (
         duckdb.connect().execute("SELECT id FROM read_parquet(?)", [list(map(str, files))]).fetchall() if files else []
     )

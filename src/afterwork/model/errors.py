@@ -93,6 +93,10 @@ class SegmentMissing(SegmentDamaged):
     """A tier lacks a body that the catalog places there."""
 
 
+class SegmentUnreadable(SegmentDamaged):
+    """A tier answers, but refuses this one object, as S3 does with one in Glacier."""
+
+
 class TierUnavailable(AfterworkError):
     """A tier cannot be reached, read or written."""
 

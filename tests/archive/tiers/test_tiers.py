@@ -15,7 +15,11 @@ from support import add_finished, command, count, folder_url, ids, passes, sprea
 
 
 def parquet_files():
-    return sorted(path for path in Path("cold").rglob("*") if path.is_file() and path.name != "_afterwork.json")
+    return sorted(
+        path
+        for path in Path("cold").rglob("*")
+        if path.is_file() and path.name not in ("_afterwork.json", "columns.schema")
+    )
 
 
 def in_parquet(query="SELECT id FROM jobs ORDER BY id"):
@@ -158,7 +162,7 @@ def test_a_bucket_gets_few_objects_and_a_lookup_reads_little_of_one(make_app, ur
     bucket.download_file(stored.key, "copy.parquet")
     assert duckdb.sql("SELECT count(DISTINCT id), count(*) FROM 'copy.parquet'").fetchall() == [(10_000, 10_000)]
     assert app.archive.purge(older_than="0s").errors == []
-    assert [one.key for one in bucket.objects.all() if one.size] == ["jobs/_afterwork.json"]
+    assert [Path(one.key).name for one in bucket.objects.all() if one.size] == ["_afterwork.json", "columns.schema"]
 
 
 def test_a_target_that_is_the_source_is_refused_however_it_is_spelt(make_app, url, kind):

@@ -1,9 +1,10 @@
 """Flat rows as Parquet."""
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
@@ -38,6 +39,13 @@ def open_writer(file: Any) -> Any:
         # Statistics would copy payloads into the footer, which every reader has to load.
         write_statistics=["id", "queue", "task", "status", "created_at", "finished_at", "archived_at"],
     )
+
+
+def schema_file() -> IO[bytes]:
+    """A file with no rows. Its `queue` has the type that pyarrow gives a folder's `queue=`, or the two would clash."""
+    file, queue = io.BytesIO(), pa.field("queue", pa.dictionary(pa.int32(), pa.string()))
+    pq.write_table(_STORED.set(_STORED.get_field_index("queue"), queue).empty_table(), file)
+    return io.BytesIO(file.getvalue())
 
 
 def write_row_group(writer: Any, rows: Sequence[dict[str, Any]]) -> None:

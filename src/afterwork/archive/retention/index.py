@@ -4,6 +4,7 @@ import msgspec
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.bloom import value_bloom
+from afterwork.model.errors import SegmentUnreadable
 from afterwork.model.needles import may_be_unread
 from afterwork.model.segment import PASSES_ALL, Segment
 from afterwork.store import catalog
@@ -24,5 +25,8 @@ def value_bloom_for(header: Segment, plain: bytes) -> bytes:
 
 
 def add_value_bloom(context: ArchiveContext, header: Segment) -> None:
-    bloom = value_bloom_for(header, context.tiers.plain(header))
+    try:
+        bloom = value_bloom_for(header, context.tiers.plain(header))
+    except SegmentUnreadable:
+        return  # no search is wrong for lack of a filter
     context.db.write(lambda tx: catalog.set_value_bloom(tx, header.id, bloom))

@@ -1,9 +1,11 @@
 """Decides which segments move to the next tier or are merged, and which of them share an object."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from afterwork.archive.tiers.base import Tier
 from afterwork.context import Context
+from afterwork.model.errors import SegmentDamaged
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY, Clock, month_of
 from afterwork.model.segment import BATCH_BYTES, Segment
@@ -63,8 +65,12 @@ def _worth_absorbing(context: Context, target: Tier, folder: str, size: int) -> 
     ):
         if other > max(2 * size, BATCH_BYTES) or size + other > target.object_bytes:
             break
-        absorbed += context.db.read(lambda tx: catalog.in_object(tx, target.name, name))  # noqa: B023
-        size += other
+        segments = context.db.read(lambda tx: catalog.in_object(tx, target.name, name))  # noqa: B023
+        with suppress(SegmentDamaged):  # a file that cannot be read would hold back the jobs merged with it
+            for first in segments[:1]:
+                target.read(first)
+            absorbed += segments
+            size += other
     return absorbed
 
 

@@ -85,6 +85,11 @@ class Tiers:
         try:
             if "://" not in url:
                 raise ConfigError("A tier's URL is a database's, or like file:///full/path or s3://bucket/prefix.")
+            if url.lower().startswith(("gs:", "gcs:", "az:", "abfs", "wasb")):
+                raise ConfigError(
+                    f"{url.partition(':')[0]}:// is not supported; use the store's S3 interface, as in "
+                    "s3://bucket/prefix?endpoint=URL, or mount it as a folder."
+                )
             if url.lower().startswith(("file:", "s3:")):
                 with needs_extra("parquet", "A Parquet tier"):
                     from afterwork.archive.tiers.parquet import ParquetTier

@@ -1,6 +1,7 @@
 """A folder or a bucket, as a place for whole files."""
 
 import os
+import secrets
 import shutil
 from pathlib import Path
 from typing import IO, Any
@@ -31,6 +32,9 @@ class Folder:
         selector = fs.FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True, recursive=recursive)
         return [entry.path[len(self.root) + 1 :] for entry in self.filesystem.get_file_info(selector)]
 
+    def explain(self, failure: str) -> str:
+        return " ".join(failure.split()).rstrip(".")
+
     def publish(self, name: str, content: IO[bytes]) -> None:
         """The file appears whole or not at all, and survives a power cut."""
         path = Path(self.root, name)
@@ -42,6 +46,13 @@ class Folder:
         _unfinished(path).rename(path)
         for folder in path.parents[: name.count("/") + 1]:
             _sync_folder(folder)
+
+    def publish_again(self, name: str, content: IO[bytes]) -> None:
+        """For a file that other processes may be writing too."""
+        path = Path(self.root, name)
+        own = path.with_name(f".{secrets.token_hex(8)}")
+        self.publish(str(own.relative_to(self.root)), content)
+        own.replace(path)
 
     def delete(self, name: str) -> None:
         path = Path(self.root, name)
@@ -66,9 +77,17 @@ class Bucket(Folder):
         super().__init__(parts.netloc + unquote(parts.path), filesystem)
         self.label = f"s3://{self.root}"
 
+    def explain(self, failure: str) -> str:
+        # Without s3:ListBucket, S3 says "denied" of an object that is just not there.
+        needs = "; a tier needs s3:ListBucket on its bucket, and s3:GetObject, s3:PutObject and s3:DeleteObject"
+        return super().explain(failure) + (needs if "ACCESS_DENIED" in failure else "")
+
     def publish(self, name: str, content: IO[bytes]) -> None:
         with self.filesystem.open_output_stream(f"{self.root}/{name}", compression=None) as upload:
             shutil.copyfileobj(content, upload, 8 << 20)
+
+    def publish_again(self, name: str, content: IO[bytes]) -> None:
+        self.publish(name, content)
 
     def delete(self, name: str) -> None:
         try:

@@ -18,7 +18,7 @@ from afterwork.archive.format.columns import COLUMNS_FORMAT, check_format, flatt
 from afterwork.archive.format.segment import Sealed, Stamp, line_under
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.files import place_for
-from afterwork.model.errors import AfterworkError, SegmentDamaged
+from afterwork.model.errors import AfterworkError, SegmentDamaged, SegmentUnreadable, TierUnavailable
 from afterwork.model.instants import month_of
 from afterwork.model.record import decode_record, lines_of
 from afterwork.model.schedule import is_schedules
@@ -26,6 +26,8 @@ from afterwork.model.segment import MAX_SEGMENT_BYTES, SEGMENT_FORMAT, Segment
 
 # Without it, an unmounted disk would look like a tier whose files are all gone.
 _MARKER = "_afterwork.json"
+# pyarrow takes a folder's columns from its first file, and this name sorts before "queue=". *.parquet passes it over.
+_COLUMNS = "columns.schema"
 _HEADERS_KEY = "afterwork.segments"
 # Schedules have another ending, so that a query over *.parquet sees jobs alone.
 _JOBS, _SCHEDULES = ".parquet", ".schedules"
@@ -44,6 +46,7 @@ class ParquetTier(Tier):
         self._place = place_for(url)
         super().__init__(name, self._place.label)
         self._footer = lru_cache(8)(self._read_footer)
+        self._described: set[str] = set()
 
     def folder_for(self, source: str, segment: Segment) -> str:
         queue = "_schedules" if is_schedules(segment.queue) else f"queue={_path_safe(segment.queue)}"
@@ -59,6 +62,9 @@ class ParquetTier(Tier):
             return 0
         if not check_only:
             with self.reaching():
+                for source in self.sources() if old else ():
+                    if self.objects(source):
+                        self._describe_columns(source)
                 marker = _Marker(COLUMNS_FORMAT, old.name if old else secrets.token_hex(8))
                 self._place.publish(_MARKER, io.BytesIO(msgspec.json.encode(marker)))
         return 1
@@ -81,6 +87,7 @@ class ParquetTier(Tier):
                     self.identify()
                     self.migrate(check_only=False)  # beside a SQLite queue, which migrates by itself
                     with self.reaching():
+                        self._describe_columns(name.partition("/")[0])
                         self._place.publish(name, file)
         except OSError as error:
             raise AfterworkError(
@@ -121,7 +128,7 @@ class ParquetTier(Tier):
         except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
             # Arrow reports a corrupt page as an I/O error too, but with no errno, and not from the AWS SDK.
             if isinstance(error, OSError) and (error.errno or "AWS Error" in str(error)):
-                raise self.unavailable(str(error)) from error
+                raise self._unreadable(header.object, error) from error
             raise codec.damaged(header, f"{header.object} cannot be read ({' '.join(str(error).split())})") from None
         return b"\n".join([*lines, b""])
 
@@ -139,13 +146,26 @@ class ParquetTier(Tier):
 
     def headers(self, name: str) -> list[Segment]:
         try:
-            with self.reaching():
-                copies = self._read_footer(name).metadata[_HEADERS_KEY.encode()]
+            copies = self._read_footer(name).metadata[_HEADERS_KEY.encode()]
             return [
                 replace(one, tier=self.name, object=name) for one in msgspec.json.decode(copies, type=list[Segment])
             ]
+        except OSError as error:
+            raise self._unreadable(name, error) from error
         except (ValueError, KeyError, TypeError):
             raise SegmentDamaged(f"{name} in tier {self.name} has no readable segment headers.") from None
+
+    def unavailable(self, cause: str) -> TierUnavailable:
+        return super().unavailable(self._place.explain(cause))
+
+    def _unreadable(self, name: str, error: OSError) -> SegmentUnreadable:
+        self.identify()  # raises if the whole tier is down
+        return SegmentUnreadable(f"{name} in tier {self.name} cannot be read: {self._place.explain(str(error))}.")
+
+    def _describe_columns(self, source: str) -> None:
+        if source not in self._described:
+            self._place.publish_again(f"{source}/{_COLUMNS}", parquet.schema_file())
+            self._described.add(source)
 
     def _read_footer(self, name: str) -> Any:
         with self._place.open(name) as file:
