@@ -17,7 +17,7 @@ from afterwork.archive.retention.archive import Archiver
 from afterwork.archive.retention.explain import explain
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.scheduled_pass import run_pass
-from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy, Policies
 from afterwork.context import actor
 from afterwork.model import results
 from afterwork.model.async_wrappers import to_async
@@ -42,11 +42,17 @@ class Archive:
     def set_policy(self, policy: ArchivalPolicy, queue: str | None = None) -> None:
         """Sets a queue's policy, or the default, in this process. It overrides afterwork.toml key by key."""
         context, nothing = self._context, ArchivalPolicy()
+        default, queues = context.policies.default, dict(context.policies.queues)
         if queue is None:
-            context.policies.default = policy.over(context.settings.default_policy)
+            default = policy.over(context.settings.default_policy)
         else:
             name = check_name(queue, "A queue name")
-            context.policies.queues[name] = policy.over(context.settings.queue_policies.get(name, nothing))
+            queues[name] = policy.over(context.settings.queue_policies.get(name, nothing))
+        changed = Policies(default, queues)
+        if policy.keep_at_most is not None:
+            with suppress(NotMigrated, DatabaseUnavailable):
+                floors.require_below_deadlines(changed, context.db.read(guards.read_floors))
+        context.policies.default, context.policies.queues = default, queues
         if policy.keep_at_least is not None or policy.delete_after == "never":
             # This may run on import. A floor that cannot be stored yet is stored by migrate or a worker.
             with suppress(NotMigrated, DatabaseUnavailable):
@@ -209,6 +215,9 @@ class Archive:
         name = parse_filter(queue=queue).queue or guards.ALL_QUEUES
         if floors.with_configured(context, {}).get(name, 0) > span(floor):
             raise InvalidInput("The configuration would raise that floor again; lower its keep_at_least first.")
+        stored = context.db.read(guards.read_floors)
+        if span(floor) > floors.floor_of(stored, name):
+            floors.require_below_deadlines(context.policies, stored | {name: span(floor)})
         operation = context.operation("floor", by, name, reason)
         context.db.write(lambda tx: floors.set_floor(tx, operation, span(floor)))
 

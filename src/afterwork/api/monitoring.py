@@ -4,7 +4,9 @@ import logging
 from uuid import UUID
 
 from afterwork.api.queues import Queues
+from afterwork.archive.deletion.floors import refused_deadlines
 from afterwork.archive.retention import lag
+from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.archive.retention.scheduled_pass import last_pass
 from afterwork.context import Context
 from afterwork.context.oplog import LEVELS, SOURCES, Source
@@ -14,7 +16,7 @@ from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import MINUTE, Instant, span, to_micros
 from afterwork.model.results import ActivityPoint, DurationBucket, Lag, LogEntry, SystemStatus
-from afterwork.model.text import check_choice, check_int
+from afterwork.model.text import check_choice, check_int, counted
 from afterwork.store import activity, logs, workers
 
 # Seconds. Vacuum cannot remove the queue's dead rows while an older transaction is open.
@@ -35,6 +37,7 @@ class Monitor:
         lags = lag.measure_lag(context) if context.db.identity.role == "queue" else []
         problems = [_describe(one) for one in lags if one.seconds > allowed]
         problems += [f"The last pass failed. {error}" for error in (last.errors if last else ())]
+        problems += [why for why in refused_deadlines(context).values() if not (last and why in last.errors)]
         warnings = [
             f"Queue {queue.name} has no worker, and its jobs have waited for {roughly(queue.oldest_wait_seconds)}."
             for queue in queues
@@ -47,7 +50,13 @@ class Monitor:
                 f"Database session {oldest[0]} has had a transaction open for {roughly(oldest[1])}, "
                 "which keeps dead rows from being removed."
             )
-        return SystemStatus(not problems, problems, warnings, queues, alive, lags, last)
+        held = lag.held_past_deadline(context)
+        warnings += [
+            f"Holds keep {counted(jobs)} of queue {queue} past its {DEADLINE_KEYS[step]}."
+            for queue, steps in held.items()
+            for step, jobs in steps.items()
+        ]
+        return SystemStatus(not problems, problems, warnings, queues, alive, lags, last, held)
 
     def logs(
         self,
@@ -94,6 +103,11 @@ def _level(name: str) -> int:
 
 
 def _describe(late: Lag) -> str:
+    if late.step in DEADLINE_KEYS:
+        return (
+            f"Queue {late.queue} has missed its {DEADLINE_KEYS[late.step]} by {roughly(late.seconds)} in tier "
+            f"{late.tier}; the oldest overdue job finished {late.oldest_at:%Y-%m-%d %H:%M} UTC."
+        )
     step = {"archive": "Archiving", "move": f"Moving out of {late.tier}", "purge": f"Purging {late.tier}"}[late.step]
     oldest = f"job {late.job_id}, finished" if late.job_id else "job was archived"
     return (

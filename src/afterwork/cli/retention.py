@@ -23,6 +23,7 @@ def pass_(app: App, by: By = None, format: Format = TABLE) -> None:
         "Archived": result.jobs_archived,
         "moved": result.jobs_moved,
         "deleted": result.jobs_deleted + result.jobs_dropped,
+        "redacted": result.jobs_redacted,
         "purged": result.jobs_purged,
         "kept": result.jobs_kept,
     }

@@ -6,6 +6,7 @@ from datetime import datetime
 from itertools import accumulate
 
 from afterwork.app import App
+from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.model.durations import Duration
 from afterwork.model.errors import needs_extra
 from afterwork.model.job import Outcome
@@ -85,9 +86,11 @@ def _health(status: SystemStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("afterwork_healthy", "1 if `afterwork status` would succeed.", status.healthy)
     roles = {role: sum(one.role == role for one in status.workers) for role in ROLES}
     yield _gauge("workers", "Live workers.", "role", roles)
-    steps = ("archive", "move", "purge")
+    steps = ("archive", "move", "purge", *DEADLINE_KEYS)
     lags = {step: max((lag.seconds for lag in status.lag if lag.step == step), default=0) for step in steps}
     yield _gauge("retention_lag_seconds", "How overdue the most overdue job is.", "step", lags)
+    held = {step: sum(one.get(step, 0) for one in status.held_past_deadline.values()) for step in DEADLINE_KEYS}
+    yield _gauge("held_past_deadline_jobs", "Jobs that holds keep past their deadline.", "step", held)
     last = status.last_pass
     yield _instant("last_pass", "When a retention pass last ended", last.at if last else None)
     yield _instant("last_good_pass", "When one last ended without errors", last.last_good_at if last else None)

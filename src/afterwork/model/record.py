@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -106,12 +107,14 @@ def id_of_line(line: bytes) -> str:
     return line[7:43].decode()
 
 
-def redact(record: Record) -> Record:
+def redact(record: Record, keep_tags: Iterable[str] = ()) -> Record:
     """What remains once the job's contents are blanked: that it ran, when, and how it ended."""
     attempts = tuple(AttemptRecord(a.number, a.worker, a.started_at, a.finished_at, a.outcome) for a in record.attempts)
+    kinds = tuple(f"{kind}:" for kind in keep_tags)
+    tags = tuple(tag for tag in record.tags if f"{tag}:".startswith(kinds))
     blank: dict[str, Any] = dict.fromkeys(["unique_key", "key_id", "trace", "replay", "extra"])
     return msgspec.structs.replace(
-        record, payload=Raw(b"{}"), result=NULL, attempts=attempts, tags=(), redacted=True, **blank
+        record, payload=Raw(b"{}"), result=NULL, attempts=attempts, tags=tags, redacted=True, **blank
     )
 
 

@@ -74,7 +74,7 @@ class PassResult:
     jobs_archived: int = 0
     schedules_archived: int = 0
     jobs_moved: int = 0
-    jobs_deleted: int = 0  # by action = "delete"
+    jobs_deleted: int = 0  # by action = "delete" or keep_at_most
     jobs_dropped: int = 0  # by on_unreachable = "delete"
     jobs_purged: int = 0
     jobs_kept: int = 0
@@ -82,6 +82,7 @@ class PassResult:
     logs_deleted: int = 0
     duration: timedelta = timedelta()
     errors: list[str] = field(default_factory=list)
+    jobs_redacted: int = 0
 
     @property
     def ok(self) -> bool:
@@ -250,7 +251,7 @@ class WorkerInfo:
 class Lag:
     """The most overdue piece of one step of retention."""
 
-    step: Literal["archive", "move", "purge"]
+    step: Literal["archive", "move", "purge", "delete", "redact"]  # the last two for keep_at_most and redact_after
     queue: str
     tier: str
     seconds: float
@@ -274,6 +275,8 @@ class SystemStatus:
     workers: list[WorkerInfo]
     lag: list[Lag]
     last_pass: LastPass | None
+    # By queue and then "delete" or "redact": the jobs that holds keep past that deadline, as the last pass counted.
+    held_past_deadline: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 @dataclass

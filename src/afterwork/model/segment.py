@@ -18,6 +18,8 @@ BATCH_BYTES = 4 << 20
 # What a header may claim. The largest record, an encrypted one at every limit, is well below it.
 MAX_SEGMENT_BYTES = 256 << 20
 PASSES_ALL = b"\xff"  # as a Bloom filter
+# The filter of values of a segment whose jobs are all redacted. It passes nothing, and no other is like it.
+ALL_REDACTED = bytes(4)
 
 
 class Segment(Struct, kw_only=True):

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, bindparam, case, delete, func, select, upd
 from afterwork.model.ids import LOWEST_ID
 from afterwork.model.job import LOCAL
 from afterwork.model.schedule import is_schedules
-from afterwork.model.segment import PASSES_ALL, Locator, Segment, SegmentIndex
+from afterwork.model.segment import ALL_REDACTED, PASSES_ALL, Locator, Segment, SegmentIndex
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
 from afterwork.store.tables import bodies, locators, segments
@@ -23,6 +23,7 @@ _PAGE = 1000
 LACKS_VALUE_BLOOM = segments.c.value_bloom.is_(None) | (
     (func.length(segments.c.value_bloom) % 2 == 1) & (segments.c.value_bloom != PASSES_ALL)
 )
+UNREDACTED = segments.c.value_bloom.is_(None) | (segments.c.value_bloom != ALL_REDACTED)
 
 
 class Totals(NamedTuple):
@@ -81,6 +82,10 @@ def versions(tx: Tx, ids: Iterable[str], *, lock: bool = False) -> dict[str, int
     return dict(tx.rows(query.with_for_update() if lock else query))
 
 
+def redacted_among(tx: Tx, ids: Iterable[str]) -> set[str]:
+    return set(tx.column(select(segments.c.id).where(tx.among(segments.c.id, ids), ~UNREDACTED)))
+
+
 def in_object(tx: Tx, tier: str, name: str) -> list[Segment]:
     rows = tx.rows(select(*HEADER).where(segments.c.object == name, segments.c.tier == tier))
     return sorted(map(to_segment, rows), key=lambda header: header.part)
@@ -94,6 +99,8 @@ def pages(
     statuses: Sequence[str] = (),
     archived_until: int | None = None,
     all_archived_until: int | None = None,
+    finished_before: int | None = None,
+    skip_redacted: bool = False,
     smaller_than: tuple[int, int] | None = None,
     without_value_bloom: bool = False,
     after: str = LOWEST_ID,
@@ -105,6 +112,8 @@ def pages(
     where += [column.queue == queue] if queue else []
     where += [] if archived_until is None else [column.archived_min <= archived_until]
     where += [] if all_archived_until is None else [column.archived_at <= all_archived_until]
+    where += [] if finished_before is None else [column.finished_min < finished_before]
+    where += [UNREDACTED] if skip_redacted else []
     where += [column.jobs < smaller_than[0], column.original_bytes < smaller_than[1]] if smaller_than else []
     where += [LACKS_VALUE_BLOOM] if without_value_bloom else []
     query = select(*HEADER).where(*where).order_by(column.id).limit(_PAGE)

@@ -56,8 +56,16 @@ def oldest(tx: Tx) -> dict[tuple[str, str], int]:
     }
 
 
-def first_between(tx: Tx, queue: str, status: str, first: int, last: int) -> int | None:
+def is_redacted(tx: Tx) -> ColumnElement[bool]:
+    # The first payload in a line is the job's own. Where that is empty and no result follows, nothing quotes a record.
+    record, position = finished.c.record, tx.dialect.position
+    blank = position(record, b'"payload":') == position(record, b'"payload":{},"finished_at":')
+    return and_(blank, tx.dialect.contains(record, b',"redacted":true'))
+
+
+def first_between(tx: Tx, queue: str, status: str, first: int, last: int, skip_redacted: bool = False) -> int | None:
     query = select(finished.c.finished_at).where(_range(queue, status, first, last)).order_by(finished.c.finished_at)
+    query = query.where(~is_redacted(tx)) if skip_redacted else query
     return tx.scalar(tx.dialect.using(query, finished_by_age).limit(1))  # type: ignore[no-any-return]
 
 

@@ -16,6 +16,7 @@ from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
 from afterwork.store import catalog
 from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bounded
+from afterwork.store.finished import is_redacted
 from afterwork.store.tables import State, erased, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
 
@@ -40,19 +41,29 @@ class Page(NamedTuple):
 
 
 def read_page(
-    tx: Tx, wanted: Filter, probes: Probes, cursor: str, *, descending: bool, row_limit: int, with_schedules: bool
+    tx: Tx,
+    wanted: Filter,
+    probes: Probes,
+    cursor: str,
+    *,
+    descending: bool,
+    row_limit: int,
+    with_schedules: bool,
+    skip_redacted: bool = False,
 ) -> Page:
     pieces: list[Piece] = []
     rows: list[tuple[Record, bytes]] = []
     edge = None
     if wanted.archived is not False:
         where = _segment_conditions(tx, wanted, probes, with_schedules)
+        where += [catalog.UNREDACTED] if skip_redacted else []
         pieces, edge = _pieces(tx, where, cursor, descending, min(row_limit, _LOCATORS_PER_PAGE))
     if wanted.archived is not True:
         for table in (finished, jobs):
             key = table.c.id
             by_id = _has_many(tx, table, wanted)
             where = _row_conditions(tx, table, wanted, with_schedules, by_id)
+            where += [~is_redacted(tx)] if skip_redacted and table is finished else []
             where.append(key < cursor if descending else key > cursor)
             if edge is not None:
                 where.append(key >= edge if descending else key <= edge)

@@ -58,7 +58,7 @@ class Erasure:
         result = self._result
         ended = [hit for hit in hits if hit.record.finished_at is not None]
         result.unfinished += len(hits) - len(ended)
-        ended = [hit for hit in ended if not (result.redact and hit.record.redacted)]
+        ended = [hit for hit in ended if not (result.redact and hit.record.redacted and not hit.record.tags)]
         if result.dry_run:
             objections = [self._guard.objection(hit.record, redacting=result.redact) for hit in ended]
             self._kept.update(filter(None, objections))

@@ -1,11 +1,13 @@
 """`keep_at_least` and `delete_after = "never"`, which are stored in the database, and so bind every process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 
+from afterwork.config.policy import Policies
 from afterwork.context import Context
 from afterwork.model.durations import format_duration
+from afterwork.model.errors import ConfigError
 from afterwork.model.instants import span
 from afterwork.store import guards, journal
 from afterwork.store.guards import ALL_QUEUES
@@ -33,6 +35,34 @@ def spared_with_configured(context: Context, stored: Mapping[str, bool]) -> dict
     return dict(stored) | {
         queue: policy.delete_after == "never" for queue, policy in policies.items() if "delete_after" in policy.given
     }
+
+
+def refused_deadlines(context: Context, queues: Iterable[str] = ()) -> dict[str, str]:
+    """By queue, why its `keep_at_most` cannot stand beside the floors and the "never" that are stored."""
+    if not context.policies.has_deadlines:
+        return {}
+    stored = context.db.read(lambda tx: (guards.read_floors(tx), guards.read_spared(tx)))
+    floors, spared = with_configured(context, stored[0]), spared_with_configured(context, stored[1])
+    return deadline_refusals(context.policies, floors, spared, queues)
+
+
+def deadline_refusals(
+    policies: Policies, floors: Mapping[str, int], spared: Mapping[str, bool], queues: Iterable[str] = ()
+) -> dict[str, str]:
+    refusals = {}
+    for queue in sorted({ALL_QUEUES, *policies.queues, *floors, *spared, *queues}):
+        # A queue's own deadline overrides a "never" that it only inherits.
+        own = queue in policies.queues and "keep_at_most" in policies.queues[queue].given
+        never = spared.get(queue, not own and spared.get(ALL_QUEUES, False))
+        floor = timedelta(microseconds=floor_of(floors, queue))
+        if refusal := policies.deadline_refusal(None if queue == ALL_QUEUES else queue, floor, never):
+            refusals[queue] = refusal
+    return refusals
+
+
+def require_below_deadlines(policies: Policies, floors: Mapping[str, int]) -> None:
+    for refusal in deadline_refusals(policies, floors, {}).values():
+        raise ConfigError(refusal)
 
 
 def store_configured_guards(context: Context, by: str | None = None) -> None:

@@ -15,7 +15,7 @@ from afterwork.model.ids import new_id
 from afterwork.model.instants import DAY, month_of
 from afterwork.model.job import LOCAL
 from afterwork.model.record import Record, decode_record, encode_record
-from afterwork.model.segment import Segment, SegmentIndex, locators_for
+from afterwork.model.segment import ALL_REDACTED, Segment, SegmentIndex, locators_for
 from afterwork.store import catalog
 from afterwork.store.transaction import Tx
 
@@ -44,6 +44,7 @@ class _Labels(Struct, gc=False):
     finished_at: int
     tags: tuple[str, ...] = ()
     key_id: str | None = None
+    redacted: bool = False
 
 
 _decode_labels = msgspec.json.Decoder(_Labels).decode_lines
@@ -87,7 +88,8 @@ def seal(lines: list[bytes], queue: str, status: str, stamp: Stamp, config: Arch
     )
     if len(labels) != len(lines) or (config.verify_compression and not _round_trips(header, body, plain)):
         raise VerificationFailed(f"A {name} body for queue {queue} did not read back whole, so nothing moved.")
-    return Sealed(header, _index(header, labels), body)
+    value_bloom = ALL_REDACTED if all(label.redacted for label in labels) else None
+    return Sealed(header, _index(header, labels)._replace(value_bloom=value_bloom), body)
 
 
 def _join(lines: list[bytes]) -> tuple[bytes, list[_Labels]]:
@@ -122,7 +124,8 @@ def reseal(entries: Sequence[tuple[Record, Stamp]], config: ArchivalConfig) -> S
 def reseal_all(entries: Iterable[tuple[Record, Stamp]], config: ArchivalConfig) -> Iterator[Sealed]:
     groups: dict[object, list[tuple[Record, Stamp]]] = {}
     for record, stamp in entries:
-        key = (record.queue, record.status, stamp.reason, stamp.at // DAY, month_of(record.finished_at or 0))
+        month = month_of(record.finished_at or 0)
+        key = (record.queue, record.status, record.redacted, stamp.reason, stamp.at // DAY, month)
         groups.setdefault(key, []).append((record, stamp))
     return (reseal(group, config) for group in groups.values())
 

@@ -42,16 +42,17 @@ class Search:
         newest_first: bool = False,
         after: str | None = None,
         with_schedules: bool = False,
+        skip_redacted: bool = False,
         keyring: Keyring | None = None,
         on_unread: OnUnread | None = None,
     ) -> None:
-        """Without `on_unread`, a segment that cannot be read raises."""
+        """Without `on_unread`, a segment that cannot be read raises. `skip_redacted` skips what it can unread."""
         self._context = context
         self._wanted = wanted
         self._probes = probes_for(wanted)
         self._descending = newest_first
         self._cursor = after or (HIGHEST_ID if newest_first else LOWEST_ID)
-        self._with_schedules = with_schedules
+        self._options = {"descending": newest_first, "with_schedules": with_schedules, "skip_redacted": skip_redacted}
         self._keyring = keyring or context.keyring
         self._on_unread = on_unread
         self._gone: set[str] = set()
@@ -97,9 +98,8 @@ class Search:
             )
 
     def _read_page(self, limit: int) -> Page:
-        options: dict[str, Any] = {"descending": self._descending, "with_schedules": self._with_schedules}
         return self._context.db.snapshot(
-            lambda tx: lookup.read_page(tx, self._wanted, self._probes, self._cursor, row_limit=limit, **options)
+            lambda tx: lookup.read_page(tx, self._wanted, self._probes, self._cursor, row_limit=limit, **self._options)
         )
 
     def _key(self, job_id: str) -> str:

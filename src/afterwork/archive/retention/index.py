@@ -6,21 +6,24 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.bloom import value_bloom
 from afterwork.model.errors import SegmentUnreadable
 from afterwork.model.needles import may_be_unread
-from afterwork.model.segment import PASSES_ALL, Segment
+from afterwork.model.segment import ALL_REDACTED, PASSES_ALL, Segment
 from afterwork.store import catalog
 
 
 class _Payload(msgspec.Struct, gc=False):
     payload: msgspec.Raw
+    redacted: bool = False
 
 
 _decode_payloads = msgspec.json.Decoder(_Payload).decode_lines
 
 
 def value_bloom_for(header: Segment, plain: bytes) -> bytes:
+    lines = _decode_payloads(plain)
+    if all(line.redacted for line in lines):
+        return ALL_REDACTED
     if header.encrypted or may_be_unread(plain):
         return PASSES_ALL
-    lines = _decode_payloads(plain)
     return value_bloom(b"[%b]" % b",".join([line.payload for line in lines]), len(lines))
 
 

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from uuid import UUID
 
 from afterwork.archive.deletion.guard import Guard
+from afterwork.archive.retention.deadlines import Deadline, deadlines, last_met
 from afterwork.archive.retention.scheduled_pass import routes
 from afterwork.context import Context
 from afterwork.model.instants import SECOND, span, to_datetime
-from afterwork.model.job import LOCAL
+from afterwork.model.job import FINAL_STATUSES, LOCAL
 from afterwork.model.results import Lag
 from afterwork.store import catalog, finished
 from afterwork.store.catalog import Totals
+from afterwork.store.transaction import Tx
 
 
 def measure_lag(context: Context) -> list[Lag]:
@@ -18,10 +20,19 @@ def measure_lag(context: Context) -> list[Lag]:
     guard, totals = Guard(context), context.db.read(catalog.totals)
     worst: dict[tuple[str, str, str], Lag] = {}
     lags = [*_archiving(context, guard), *_moving(context, guard, totals), *_purging(context, guard, totals)]
+    lags += _missed_deadlines(context, guard)
     for lag in sorted(lags, key=lambda lag: -lag.seconds):
         if lag.seconds > 0:
             worst.setdefault((lag.step, lag.queue, lag.tier), lag)
     return list(worst.values())
+
+
+def held_past_deadline(context: Context) -> dict[str, dict[str, int]]:
+    held: dict[str, dict[str, int]] = {}
+    for (step, queue), met in context.db.read(last_met).items() if context.policies.has_deadlines else ():
+        if met.held:
+            held.setdefault(queue, {})[step] = met.held
+    return held
 
 
 def _archiving(context: Context, guard: Guard) -> Iterator[Lag]:
@@ -62,3 +73,30 @@ def _purging(context: Context, guard: Guard, totals: list[Totals]) -> Iterator[L
             for segment in guard.cleared(page).values():
                 due = max(segment.archived_at + kept, segment.finished_max + guard.floor(queue))
                 yield Lag("purge", queue, segment.tier, (guard.now - due) / SECOND, to_datetime(segment.archived_at))
+
+
+def _missed_deadlines(context: Context, guard: Guard) -> Iterator[Lag]:
+    due = deadlines(context, guard.now)
+    met = context.db.read(last_met) if due else {}
+    for deadline in due:
+        # Only reading a job tells whether it is held. What the last pass left, it left for a hold.
+        last = met.get(deadline[:2]) if guard.may_hold(deadline.queue) else None
+        since = last.deadline.before if last else -(1 << 62)
+        for tier, oldest in _oldest_overdue(context, guard, deadline, since):
+            yield Lag(deadline.step, deadline.queue, tier, (deadline.before - oldest) / SECOND, to_datetime(oldest))
+
+
+def _oldest_overdue(context: Context, guard: Guard, deadline: Deadline, since: int) -> Iterator[tuple[str, int]]:
+    queue, before, redacting = deadline.queue, deadline.before, deadline.step == "redact"
+
+    def live(tx: Tx) -> list[int | None]:
+        return [finished.first_between(tx, queue, one.value, since, before - 1, redacting) for one in FINAL_STATUSES]
+
+    yield from ((LOCAL, oldest) for oldest in context.db.probe(live) if oldest is not None)
+    for page in catalog.pages(context.db, queue=queue, finished_before=before, skip_redacted=redacting):
+        unheld = guard.cleared(page)
+        for segment in page:
+            if segment.id in unheld:
+                yield segment.tier, segment.finished_min
+            elif segment.finished_max >= since:
+                yield segment.tier, max(segment.finished_min, since)

@@ -1,6 +1,6 @@
 """Decides which segments move to the next tier or are merged, and which of them share an object."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from afterwork.archive.tiers.base import Tier
@@ -30,23 +30,33 @@ def objects_to_move(context: Context, source: str, target: Tier, until: int) -> 
         segments = by_folder.setdefault(folder, [])
         segments.append(segment)
         if len(segments) == _MOST_ROW_GROUPS or _size(segments) >= target.object_bytes:
-            yield merge_small(by_folder.pop(folder))
+            yield merge_small(context, by_folder.pop(folder))
     for folder, segments in by_folder.items():
-        yield merge_small([*_worth_absorbing(context, target, folder, _size(segments)), *segments])
+        yield merge_small(context, [*_worth_absorbing(context, target, folder, _size(segments)), *segments])
 
 
 def objects_to_merge(context: Context, tier: str) -> Iterator[Groups]:
     recent = derived_id(Clock().micros() - _MERGE_WINDOW, "")
     small = catalog.headers(context.db, tier=tier, smaller_than=(_SMALL_JOBS, _SMALL_BYTES), after=recent)
-    return ([group] for group in merge_small(small) if len(group) > 1)
+    return ([group] for group in merge_small(context, list(small)) if len(group) > 1)
 
 
-def merge_small(segments: Iterable[Segment]) -> Groups:
+def merge_small(context: Context, segments: list[Segment]) -> Groups:
     """Groups small segments of one queue, status, reason and day. Any other stays alone."""
+    # Redacted jobs stay apart, so that no pass has to read them to redact the others.
+    ids = [one.id for one in segments if _is_small([one])]
+    redacted = context.db.read(lambda tx: catalog.redacted_among(tx, ids)) if len(ids) > 1 else set()
     groups: Groups = []
     filling: dict[object, list[Segment]] = {}
     for one in segments:
-        key = (one.queue, one.status, one.reason, one.archived_at // DAY, month_of(one.finished_min))
+        key = (
+            one.queue,
+            one.status,
+            one.id in redacted,
+            one.reason,
+            one.archived_at // DAY,
+            month_of(one.finished_min),
+        )
         if not _is_small([one]):
             groups.append([one])
         elif key in filling and _is_small(filling[key]):

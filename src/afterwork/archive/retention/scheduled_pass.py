@@ -9,11 +9,12 @@ from datetime import timedelta
 import msgspec
 
 from afterwork.archive.context import ArchiveContext
-from afterwork.archive.deletion.floors import store_configured_guards
+from afterwork.archive.deletion.floors import refused_deadlines, store_configured_guards
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.deletion.purge import Purge
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.retention.archive import Archiver
+from afterwork.archive.retention.deadlines import DEADLINE_KEYS, Met, Sweep, deadlines, store_met
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.index import add_value_bloom
 from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_to_move
@@ -72,6 +73,7 @@ class _Pass:
         for error in self._unreachable.values():
             self._fail(str(error), logging.CRITICAL)
         steps = [
+            self._meet_deadlines,
             self._archive,
             self._merge,
             self._index,
@@ -90,6 +92,27 @@ class _Pass:
         context.log.flush()
         self._result.duration = timedelta(seconds=time.monotonic() - started)
         return self._result
+
+    def _meet_deadlines(self) -> None:
+        context, result, met = self._context, self._result, []
+        for refusal in refused_deadlines(context).values():
+            self._fail(refusal)
+        due = [one for one in deadlines(context, self._now) if context.policies.for_queue(one.queue).enabled]
+        if not due:
+            return
+        guard = Guard(context)
+        for deadline in due:
+            rule = DEADLINE_KEYS[deadline.step]
+            sweep = Sweep(context, guard, deadline, self._operation(deadline.step, deadline.queue, {"rule": rule}))
+            with self._isolated(prefix := f"The {rule} of queue {deadline.queue} is not met: "):
+                if sweep.run(self._should_stop):
+                    met.append(Met(deadline, sweep.held))
+            result.jobs_deleted += sweep.done if deadline.step == "delete" else 0
+            result.jobs_redacted += sweep.done if deadline.step == "redact" else 0
+            result.jobs_kept += sweep.held
+            for error in sweep.errors:
+                self._fail(f"{prefix}{error}", logging.CRITICAL)
+        context.db.write(lambda tx: store_met(tx, met, due))
 
     def _archive(self) -> None:
         archiver = Archiver(self._context, reason=REASON, by=self._by)

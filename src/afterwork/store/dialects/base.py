@@ -125,9 +125,12 @@ class Dialect(ABC):
         """The column in a form that no index serves, where `by_id` cannot say so."""
         return column
 
+    def position(self, data: Any, needle: Any) -> ColumnElement[int]:
+        """Each is bytes, or an expression that gives bytes. It counts from 1, and is 0 for what is not there."""
+        return func.instr(data, needle)
+
     def contains(self, data: Any, needle: Any) -> ColumnElement[bool]:
-        """Each is bytes, or an expression that gives bytes."""
-        return func.instr(data, needle) > 0
+        return self.position(data, needle) > 0
 
     def listed_names(self, names: Sequence[str]) -> Names:
         listed = func.json_each(msgspec.json.encode(names).decode()).table_valued("value")

@@ -185,8 +185,8 @@ class Postgres(Dialect):
         listed = func.unnest(sa.literal(list(names), postgresql.ARRAY(sa.Text)))
         return Names(select(listed.label("name")).subquery(), lambda session: {})
 
-    def contains(self, data: Any, needle: Any) -> ColumnElement[bool]:
-        return func.pg_catalog.position(data, needle) > 0
+    def position(self, data: Any, needle: Any) -> ColumnElement[int]:
+        return func.pg_catalog.position(data, needle)
 
     def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         if isinstance(rows, list) and len(rows) == 1:  # COPY takes two more round trips
