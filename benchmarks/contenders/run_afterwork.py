@@ -1,8 +1,9 @@
-"""Afterwork with its default settings, on asyncio's own loop."""
+"""Afterwork with its default settings, on uvloop, as its own workers are."""
 
 import asyncio
 import time
 
+import uvloop
 from sqlalchemy import text
 
 from afterwork import App
@@ -87,5 +88,6 @@ async def ping(url, _):
 main(
     {operation.__name__: operation for operation in (set_up, bulk, single, drain, latency, idle, ping)}
     | {"single_async": lambda *given: awaited(*given, 1), "concurrent": lambda *given: awaited(*given, 100)}
-    | {"drain_sync": lambda *given: drain(*given, sync=True)}
+    | {"drain_sync": lambda *given: drain(*given, sync=True)},
+    uvloop.run,
 )

@@ -25,7 +25,7 @@ from afterwork.model.errors import (
 )
 from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status
 from afterwork.model.schedule import Schedule
-from afterwork.queue.backoff import Backoff, Fail, Retry
+from afterwork.queue.backoff import Backoff, Fail, Retry, Snooze
 from afterwork.queue.task import Task
 from afterwork.worker.running_job import RunningJob, current_job
 
@@ -60,6 +60,7 @@ __all__ = [
     "Schedule",
     "SegmentDamaged",
     "SegmentMissing",
+    "Snooze",
     "Status",
     "Task",
     "TierUnavailable",

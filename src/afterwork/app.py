@@ -19,16 +19,18 @@ from afterwork.model.text import check_int
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import TaskOptions
 from afterwork.queue.task import Task
-from afterwork.schedules.scheduler import Scheduler
 from afterwork.store import journal
-from afterwork.worker.attempts import Hook
+from afterwork.worker.hooks import Hook, Lifespan, check_maker
+from afterwork.worker.main import run_worker
 from afterwork.worker.options import WorkerOptions
-from afterwork.worker.supervisor import MAX_PROCESSES, run_worker, supervise
-from afterwork.worker.worker import Parts, Worker
+from afterwork.worker.parts import Parts
+from afterwork.worker.supervisor import MAX_PROCESSES, Supervisor
+from afterwork.worker.worker import Worker
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _H = TypeVar("_H", bound=Hook)
+_L = TypeVar("_L", bound=Lifespan)
 
 
 class App:
@@ -47,13 +49,11 @@ class App:
         self.context = ArchiveContext(load_settings(url, config, *self._given[2]))
         self.clock = self.context.clock
         self.tasks: dict[str, Task[..., Any]] = {}
-        self._enqueuer = Enqueuer(self.context)
-        self._hooks: list[Hook] = []
-        self._scheduler = Scheduler(self.context, self._enqueuer)
-        self.parts = Parts(self.context, self.tasks, self._hooks, self._scheduler)
-        self.jobs = Jobs(self.context, self.tasks, self._enqueuer)
+        self.enqueuer = Enqueuer(self.context)
+        self.parts = Parts(self.context, self.enqueuer)
+        self.jobs = Jobs(self.context, self.tasks, self.enqueuer)
         self.archive = Archive(self.context, self.jobs)
-        self.schedules = Schedules(self.context, self._scheduler)
+        self.schedules = Schedules(self.context, self.parts.scheduler)
         self.queues = Queues(self.context)
         self.holds = Holds(self.context)
         self.monitor = Monitor(self.context)
@@ -76,11 +76,8 @@ class App:
         checked = TaskOptions(**options)
 
         def register(function: Callable[_P, _R]) -> Task[_P, _R]:
-            task = Task(self._enqueuer, function, name, checked)
-            if task.name in self.tasks and self.tasks[task.name].origin != task.origin:
-                raise InvalidInput(f"Two functions are registered as {task.name}; give one of them name=.")
-            if checked.cron is not None:
-                self._scheduler.declare(task)
+            task = Task(self.enqueuer, function, name, checked)
+            self.parts.register(task)
             self.tasks[task.name] = task
             return task
 
@@ -88,8 +85,15 @@ class App:
 
     def around_job(self, hook: _H) -> _H:
         """Registers a function that takes the running job and returns a context manager to run it in."""
-        self._hooks.append(hook)
+        check_maker(hook, "around_job")
+        self.parts.hooks.append(hook)
         return hook
+
+    def lifespan(self, make: _L) -> _L:
+        """Registers a function that returns a context manager, to be entered once in each process that runs jobs."""
+        check_maker(make, "lifespan")
+        self.parts.lifespans.append(make)
+        return make
 
     def migrate(self, *, check: bool = False, by: str | None = None) -> dict[str, int]:
         """Migrates the queue's database and every tier. Returns the steps that each took, or with `check` needs."""
@@ -114,7 +118,7 @@ class App:
         if check_int(processes, "processes", 1, MAX_PROCESSES) == 1:
             run_worker(self.parts, WorkerOptions(**options))
         else:
-            supervise(self.parts, WorkerOptions(**options), processes)
+            Supervisor(self.parts, WorkerOptions(**options), processes).run()
 
     def use_database(self, url: str) -> None:
         """Points this App, with its tasks and policies, at another database."""

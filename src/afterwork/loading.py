@@ -10,7 +10,7 @@ from pathlib import Path
 from afterwork.app import App
 from afterwork.config.loading import find_config, read_config
 from afterwork.model.errors import AfterworkError, ConfigError
-from afterwork.queue.task import module_name
+from afterwork.queue.identity import module_name
 
 
 def load_app(name: str | None = None, url: str | None = None, config: str | None = None) -> App:

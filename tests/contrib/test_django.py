@@ -364,24 +364,21 @@ def test_a_child_neither_uses_nor_closes_the_connections_of_its_parent(configure
     run(before, forked, after, concurrency=1)
     pid, childs = forked.return_value
     assert pid != os.getpid() and childs not in (mine, before.return_value)
-    assert (after.return_value, session.call()) == (before.return_value, mine)
+    assert after.return_value == before.return_value and session.call() != childs
 
 
 @only_sqlite
 def test_a_child_does_not_inherit_the_lock_of_a_sqlite_transaction(configure):
-    from afterwork.contrib.django.forking import sqlite_gate
-
     app = configure(tasks=of(timed_write, timeout="30s"))
     query("CREATE TABLE notes (n INTEGER)")
     first, second = hold_a_transaction.enqueue(), timed_write.enqueue(2)
-    connection.close()
 
-    def commit_once_the_fork_waits():
+    def commit_while_the_child_waits():
         with suppress(AssertionError):
-            wait_until(lambda: holding.is_set() and (sqlite_gate._forking or app.jobs.get(second.id).finished_at), 5)
+            wait_until(lambda: holding.is_set() and app.jobs.get(second.id).finished_at, 1)
         may_commit.set()
 
-    threading.Thread(target=commit_once_the_fork_waits).start()
+    threading.Thread(target=commit_while_the_child_waits).start()
     run(first, second)
     assert (first.errors, second.errors, query("SELECT n FROM notes ORDER BY n")) == ([], [], [1, 2])
 

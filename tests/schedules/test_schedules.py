@@ -8,7 +8,7 @@ import pytest
 from afterwork import ArchivalPolicy, Conflict, InvalidInput, NotFound
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.schedules.cron import Cron
-from afterwork.worker import worker
+from afterwork.worker import chores
 from support import AT_ONCE, command, passes, running_worker, wait_until
 
 AMSTERDAM = "Europe/Amsterdam"
@@ -151,7 +151,7 @@ def test_a_schedule_ends_when_no_live_worker_declares_it(make_app, url):
 
 
 def test_a_live_worker_brings_back_a_schedule_that_was_ended_behind_its_back(make_app, monkeypatch):
-    monkeypatch.setattr(worker, "_CHECK_IN_INTERVAL", 0)
+    monkeypatch.setattr(chores, "_CHECK_IN_INTERVAL", 0)
     app = declaring(make_app, "sqlite:///x.db", "2030-01-01 00:30", cron="@daily")
     with running_worker(app):
         app.parts.scheduler.end("report", "removed")

@@ -1,4 +1,4 @@
-from afterwork.store.claims import Head
+from afterwork.store.heads import Head
 from afterwork.store.jobs import LAST_TURN, SUSPECT_TURN, TIME_BITS
 from afterwork.worker.claim_plan import ClaimPlan
 

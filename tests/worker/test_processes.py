@@ -97,7 +97,7 @@ def test_the_shutdown_timeout_ends_the_process_and_loses_nothing(rig, url):
     worker.terminate()
     assert worker.wait(30) == 0 and not any(map(is_alive, pids()))
     assert on.worker("--drain", "--lease", "2s").wait(60) == 0
-    assert outcomes(on.app, in_thread) == ["lost", "completed"]
+    assert outcomes(on.app, in_thread) == ["interrupted", "completed"]
     assert outcomes(on.app, in_child) == ["interrupted", "completed"]
 
 
@@ -187,7 +187,9 @@ def test_listening_resumes_after_its_connection_is_killed(rig, new_database):
     on.worker()
 
     def listeners():
-        return sql(on.app, "SELECT pid FROM pg_stat_activity WHERE query ~ '^LISTEN' AND datname = current_database()")
+        return sql(
+            on.app, "SELECT pid FROM pg_stat_activity WHERE query ~ '^SHOW trans' AND datname = current_database()"
+        )
 
     [(first,)] = wait_until(listeners)
     sql(on.app, "SELECT pg_terminate_backend(:pid)", pid=first)

@@ -412,7 +412,7 @@ def test_a_stale_attempt_changes_nothing_after_the_job_was_archived(app):
         archived = app.jobs.get(job.id)
         release.set()
     assert outcomes(archived) == ["lost", "completed"]
-    assert len(end_claims(app.context.db, [Release(calls[0], stale)])) == 1
+    assert len(end_claims(app.context.db, [Release(calls[0], stale)]).refused) == 1
     assert (app.jobs.list(), count(app, "finished"), count(app, "jobs")) == ([archived], 0, 0)
 
 

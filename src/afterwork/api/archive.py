@@ -28,7 +28,7 @@ from afterwork.model.ids import parse_id
 from afterwork.model.instants import Instant, span, to_datetime, to_micros
 from afterwork.model.job import Job, Reason, Status
 from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
-from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_name
+from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_literal, check_name
 from afterwork.queue.retry import retry_one
 from afterwork.store import catalog, guards, journal
 from afterwork.store.catalog import Totals
@@ -46,7 +46,7 @@ class Archive:
         if queue is None:
             default = policy.over(context.settings.default_policy)
         else:
-            name = check_name(queue, "A queue name")
+            name = check_literal(check_name(queue, "A queue name"))
             queues[name] = policy.over(context.settings.queue_policies.get(name, nothing))
         changed = Policies(default, queues)
         if policy.keep_at_most is not None:
@@ -213,6 +213,8 @@ class Archive:
         """The only way to lower a floor. It is journalled."""
         context, floor = self._context, parse_duration(keep_at_least, "keep_at_least")
         name = parse_filter(queue=queue).queue or guards.ALL_QUEUES
+        if floor and name != guards.ALL_QUEUES:
+            check_literal(name)
         if floors.with_configured(context, {}).get(name, 0) > span(floor):
             raise InvalidInput("The configuration would raise that floor again; lower its keep_at_least first.")
         stored = context.db.read(guards.read_floors)

@@ -34,7 +34,7 @@ from afterwork.queue import lifecycle
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.retry import Rerun, retry_one
 from afterwork.queue.task import Task
-from afterwork.store import journal
+from afterwork.store import claims, jobs, journal
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -98,13 +98,13 @@ class Jobs:
         search = self._search(parse_filter(**filter), after, newest_first, decrypt=True)
         hits = islice(search, *_window(limit, offset))
 
-        def jobs() -> Iterator[Job]:
+        def found() -> Iterator[Job]:
             to_job = self._context.keyring.to_job
             for hit in hits:
                 yield to_job(hit.record, hit.archived)
             search.require_all_read()
 
-        return jobs()
+        return found()
 
     def afind(self, **options: Any) -> AsyncIterator[Job]:
         return iterate_on_a_thread(self.find(**options))
@@ -125,8 +125,8 @@ class Jobs:
     ) -> JobPage:
         search = self._search(parse_filter(**filter), after, newest_first, decrypt)
         hits = [*islice(search, *_window(check_int(limit, "limit", 1, MAX_COUNT) + 1, offset))]
-        jobs = [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits[:limit]]
-        return JobPage(jobs, jobs[-1].id if len(hits) > limit else None, search.unreadable)
+        items = [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits[:limit]]
+        return JobPage(items, items[-1].id if len(hits) > limit else None, search.unreadable)
 
     def count(self, *, decrypt: bool = True, **filter: Any) -> int:
         return count(self._context, parse_filter(**filter), self._keys(decrypt))
@@ -179,6 +179,23 @@ class Jobs:
             result.stopping += counts[1]
         search.require_all_read()
         return result
+
+    def run_now(self, job_id: JobId, *, by: str | None = None) -> Job:
+        """Makes a delayed or backing-off job due."""
+        checked = parse_id(job_id)
+        operation = self._context.operation("run_now", by, job_id=checked)
+
+        def work(tx: Tx) -> list[Record]:
+            waiting = [record for record, claimed in jobs.lock(tx, [checked]) if not claimed]
+            for record in waiting:
+                record.run_at = record.run_at and min(record.run_at, operation.at)
+                claims.requeue(tx, [(record, False)], self._context.clock.micros())
+                journal.record(tx, operation, 1)
+            return waiting
+
+        for record in self._context.db.write(work):
+            return self._context.keyring.to_job(record)
+        raise Conflict(f"Job {checked} is not waiting; it is {self.get(checked).status}.")
 
     def retry(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a finished job pending again, whether it is archived or not."""
@@ -257,6 +274,7 @@ class Jobs:
     acount = to_async(count)
     agroup = to_async(group)
     acancel = to_async(cancel)
+    arun_now = to_async(run_now)
     aretry = to_async(retry)
 
     def _keys(self, decrypt: bool) -> Keyring:

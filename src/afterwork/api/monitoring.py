@@ -4,6 +4,7 @@ import logging
 from uuid import UUID
 
 from afterwork.api.queues import Queues
+from afterwork.api.stuck import stuck_work, workers_of
 from afterwork.archive.deletion.floors import refused_deadlines
 from afterwork.archive.retention import lag
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS
@@ -28,7 +29,7 @@ class Monitor:
         self._context = context
 
     def status(self, max_lag: Duration = "6h") -> SystemStatus:
-        """Unhealthy when retention is behind by more than `max_lag`, or its last pass failed."""
+        """Unhealthy when retention is behind by more than `max_lag`, its last pass failed, or work is stuck."""
         context, allowed = self._context, parse_duration(max_lag, "max_lag").total_seconds()
         alive, last, oldest = context.db.read(
             lambda tx: (workers.alive(tx), last_pass(tx), tx.dialect.oldest_transaction(tx))
@@ -38,12 +39,11 @@ class Monitor:
         problems = [_describe(one) for one in lags if one.seconds > allowed]
         problems += [f"The last pass failed. {error}" for error in (last.errors if last else ())]
         problems += [why for why in refused_deadlines(context).values() if not (last and why in last.errors)]
+        problems += stuck_work(context, queues, alive, allowed)
         warnings = [
             f"Queue {queue.name} has no worker, and its jobs have waited for {roughly(queue.oldest_wait_seconds)}."
             for queue in queues
-            if queue.oldest_wait_seconds
-            and not queue.paused
-            and not any(one.role != "coordinator" and (not one.queues or queue.name in one.queues) for one in alive)
+            if queue.oldest_wait_seconds and not queue.paused and not workers_of(queue, alive)
         ]
         if oldest and oldest[1] > min(_OLD_TRANSACTION, allowed):
             warnings.append(

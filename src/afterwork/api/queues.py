@@ -8,7 +8,7 @@ from afterwork.context import Context
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.instants import SECOND
 from afterwork.model.results import QueueInfo
-from afterwork.model.text import check_queue
+from afterwork.model.text import check_new_queue, check_queue
 from afterwork.store import jobs, journal, queues
 from afterwork.store.tables import State
 from afterwork.store.transaction import Tx
@@ -47,12 +47,11 @@ class Queues:
         self._put("resume", queue, by, paused=0)
 
     def limit(self, queue: str, *, by: str | None = None, **limits: Any) -> None:
-        """Sets both `concurrency` and `rate`; None lifts one."""
-        checked = QueueLimits(**limits)
-        self._put("limit", queue, by, concurrency=checked.concurrency, rate=checked.rate)
+        """Sets `concurrency`, `rate` or both, over the configured ones. None lifts one, and giving neither, both."""
+        self._put("limit", queue, by, **QueueLimits(**limits or dict.fromkeys(queues.LIMITS)).given)
 
     def _put(self, action: str, queue: str, by: str | None, **values: Any) -> None:
-        name = check_queue(queue)
+        name = check_new_queue(queue) if any(values.values()) else check_queue(queue)
         operation = self._context.operation(action, by, name, **(values if action == "limit" else {}))
 
         def work(tx: Tx) -> None:

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from afterwork.cli import archive, demo, jobs, legal, operations, retention, web
+from afterwork.cli import archive, demo, jobs, legal, operations, retention, web, worker
 from afterwork.cli.output import complain
 from afterwork.model.errors import AfterworkError, InvalidInput
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _part in (demo.commands, operations.commands, legal.commands, web.commands):
+for _part in (demo.commands, operations.commands, worker.commands, legal.commands, web.commands):
     cli.add_typer(_part)
 cli.add_typer(jobs.commands, name="jobs", help="Find, inspect, enqueue, cancel, retry, export and import jobs.")
 archive.commands.add_typer(retention.commands)

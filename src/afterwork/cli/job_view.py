@@ -44,6 +44,7 @@ def show_job(job: Job) -> None:
         "Priority": job.priority or None,
         "Tags": job.tags or None,
         "Unique key": job.unique_key,
+        "Parent": job.parent_id,
         "Created": f"{text_of(job.created_at)} UTC",
         "Runs at": f"{text_of(job.run_at)} UTC" if job.status == "pending" else None,
         "Finished": job.finished_at and f"{text_of(job.finished_at)} UTC",

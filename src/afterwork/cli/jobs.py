@@ -103,6 +103,13 @@ def cancel(
 
 
 @command(commands)
+def run_now(app: App, job_id: str, by: By = None, format: Format = TABLE) -> None:
+    """Make a delayed or backing-off job due."""
+    job = app.jobs.run_now(job_id, by=by)
+    report(format, job, f"Job {job.id} is due.")
+
+
+@command(commands)
 def retry(
     app: App,
     wanted: Wanted,

@@ -1,6 +1,5 @@
-"""`afterwork migrate|worker|status|logs|queues|schedules`"""
+"""`afterwork migrate|status|logs|queues|schedules`"""
 
-import logging
 from dataclasses import asdict, astuple, fields
 from typing import Annotated
 
@@ -10,12 +9,8 @@ from afterwork.app import App
 from afterwork.cli.options import TABLE, By, Format, Given, Limit, RowsFormat, command, group, options_of
 from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, report, say, table, text_of
 from afterwork.config.sections import QueueLimits
-from afterwork.context.oplog import LEVELS
 from afterwork.model.durations import roughly
 from afterwork.model.results import QueueInfo
-from afterwork.model.text import check_choice, for_terminal
-from afterwork.worker.options import WorkerOptions
-from afterwork.worker.running_job import outside_encrypted_jobs
 
 commands, queues, schedules = group(), group(), group()
 commands.add_typer(queues, name="queues", help="List, pause, resume and limit queues.")
@@ -40,30 +35,6 @@ def migrate(
     report(format, steps, *lines)
     if check and any(steps.values()):
         fail("Run `afterwork migrate`.")
-
-
-class _PlainText(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return for_terminal(super().format(record))
-
-
-@command(commands)
-def worker(
-    app: App,
-    options: Annotated[Given, options_of(WorkerOptions, panel="Worker")],
-    processes: Annotated[int, Option(help="Run this many workers, and restart any that dies.")] = 1,
-    log_level: Annotated[str, Option(help="The lowest level that is printed.")] = "info",
-) -> None:
-    """Run jobs, schedules and retention until SIGTERM or Ctrl-C."""
-    if WorkerOptions(**options).runs_jobs:
-        app.context.db.require_queue("run a worker")
-        app.jobs.require_tasks()
-    console = logging.StreamHandler()
-    console.setFormatter(_PlainText("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    console.addFilter(outside_encrypted_jobs)
-    console.setLevel(check_choice(log_level, "level", LEVELS).upper())
-    logging.basicConfig(level=min(console.level, logging.INFO), handlers=[console])
-    app.run_worker(processes=processes, **options)
 
 
 @command(commands)
@@ -130,10 +101,15 @@ def resume(app: App, queue: str, by: By = None, format: Format = TABLE) -> None:
 
 @command(queues)
 def limit(
-    app: App, queue: str, limits: Annotated[Given, options_of(QueueLimits)], by: By = None, format: Format = TABLE
+    app: App,
+    queue: str,
+    limits: Annotated[Given, options_of(QueueLimits)],
+    lift: Annotated[list[str] | None, Option(help="concurrency or rate: back to what is configured.")] = None,
+    by: By = None,
+    format: Format = TABLE,
 ) -> None:
-    """Set both limits of a queue. One that is left out is lifted."""
-    app.queues.limit(queue, by=by, **limits)
+    """Limit a queue, over what is configured. With no option, lift both limits."""
+    app.queues.limit(queue, by=by, **dict.fromkeys(lift or ()) | limits)
     now = app.queues.get(queue)
     report(format, now, f"Queue {queue}: concurrency {now.concurrency or 'unlimited'}, rate {now.rate or 'unlimited'}.")
 

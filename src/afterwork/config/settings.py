@@ -10,7 +10,7 @@ from afterwork.config.sections import SECTIONS, Encryption, General, Location, P
 from afterwork.model.errors import ConfigError, InvalidInput, unknown_name
 from afterwork.model.job import LOCAL
 from afterwork.model.keys import Keys, keys_of
-from afterwork.model.text import as_word, check_name, check_queue
+from afterwork.model.text import as_word, check_literal, check_name, check_queue
 
 Table = dict[str, Any]
 _K = TypeVar("_K", bound=Keys)
@@ -102,7 +102,7 @@ def _subsection(value: object, section: str) -> Table:
     with _section(parent):
         if not isinstance(value, Mapping):
             raise InvalidInput(f"This must hold named tables, such as [{parent}.name].")
-        names = [check_name(name, "A name") for name in value]
+        names = [check_literal(check_name(name, "A name")) for name in value]
     return {name: _normalise(value[name], section, f"{parent}.{name}") for name in names}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from afterwork.config.policy import Policies
 from afterwork.config.settings import Settings
 from afterwork.context.oplog import OperationalLog
-from afterwork.model.instants import Clock
+from afterwork.model.clock import Clock
 from afterwork.model.keyring import Keyring
 from afterwork.model.text import check_name
 from afterwork.store.database import Database

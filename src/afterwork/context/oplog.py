@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Iterable
 from typing import Literal
 
 from afterwork.model.errors import AfterworkError
@@ -9,6 +10,7 @@ from afterwork.model.ids import new_id
 from afterwork.model.text import for_terminal, storable
 from afterwork.store import logs
 from afterwork.store.database import Database
+from afterwork.store.transaction import Tx
 
 Source = Literal["job", "worker", "schedule", "database", "archive", "api"]
 SOURCES = ("job", "worker", "schedule", "database", "archive", "api")
@@ -30,9 +32,16 @@ class OperationalLog:
 
     def note(self, level: int, source: Source, message: str, job_id: str | None = None) -> None:
         """Keeps the line until the next `flush`."""
+        self._unwritten.append(self._row(level, source, message, job_id))
+
+    def add_in(self, tx: Tx, source: Source, lines: Iterable[tuple[int, str, str]]) -> None:
+        """Writes lines about jobs with the change that they tell of, so that no crash can lose them."""
+        logs.add(tx, [self._row(level, source, message, job_id) for level, message, job_id in lines])
+
+    def _row(self, level: int, source: Source, message: str, job_id: str | None) -> logs.Row:
         message = storable(message, _MAX_MESSAGE)
         logger.log(level, "%s", for_terminal(message))
-        self._unwritten.append((new_id(), self._database.clock.micros(), level, source, message, job_id))
+        return new_id(), self._database.clock.micros(), level, source, message, job_id
 
     def write(self, level: int, source: Source, message: str, job_id: str | None = None) -> None:
         self.note(level, source, message, job_id)

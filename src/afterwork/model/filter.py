@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from afterwork.model.errors import InvalidInput
+from afterwork.model.ids import parse_id
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.job import Status
 from afterwork.model.keys import Key, keys_of, parse_keys
@@ -49,6 +50,7 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     status: Annotated[_Texts, Key(_statuses, "With this status, or any of several.", takes=list[str])] = ()
     tag: Annotated[_Texts, _TAG] = ()
     where: Annotated[tuple[tuple[str, _Texts], ...], _WHERE] = ()  # each path with the texts that it may have
+    parent: Annotated[str | None, Key(lambda job, _: parse_id(getattr(job, "id", job)), "Enqueued by this job.")] = None
     error_contains: Annotated[str | None, Key(_error_text, "With this text in an attempt's error.")] = None
     created_after: Annotated[int | None, Key(to_micros, "Created at or after this date, or '2h ago'.")] = None
     created_before: Annotated[int | None, Key(to_micros, "Created before this date.")] = None
@@ -71,6 +73,7 @@ class Filter(Struct, frozen=True, omit_defaults=True):
         return (
             self.queue in (None, record.queue)
             and self.task in (None, record.task)
+            and self.parent in (None, record.parent_id)
             and (not self.status or record.status in self.status)
             and (not self.tag or all(tag in record.tags for tag in self.tag))
             and _within(record.created_at, self.created_after, self.created_before)

@@ -17,8 +17,23 @@ _HOUR_MS = 3_600_000
 FINGERPRINT_SIZE = 3
 
 
+_correction_ms = 0
+
+
+def correct_by(seconds: int) -> None:
+    """Ids begin with their time, and order jobs, so they too follow the database's clock."""
+    global _correction_ms
+    _correction_ms = seconds * 1000
+
+
 def new_id() -> str:
-    return str(uuid_utils.uuid7())
+    made = uuid_utils.uuid7()
+    return str(uuid_utils.UUID(int=made.int + (_correction_ms << 80)) if _correction_ms else made)
+
+
+def id_from_ago(seconds: float) -> str:
+    """An id that sorts before those made since."""
+    return _bound(_milliseconds(new_id()) - int(seconds * 1000), LOWEST_ID)
 
 
 def as_uuid(job_id: str) -> UUID:
@@ -49,19 +64,22 @@ def is_derived(job_id: str, seed: str) -> bool:
 
 def age_of(job_id: str) -> float:
     """Seconds since the id was made."""
-    return time.time() - _milliseconds(job_id) / 1000
+    return time.time() + (_correction_ms - _milliseconds(job_id)) / 1000
 
 
 def hour_range(job_id: str) -> tuple[str, str]:
     """The lowest and highest ids of the hour in which this one was made."""
     start = _milliseconds(job_id) // _HOUR_MS * _HOUR_MS
-    low, high = f"{start:012x}", f"{min(start + _HOUR_MS, 1 << 48) - 1:012x}"
-    return f"{low[:8]}-{low[8:]}{LOWEST_ID[13:]}", f"{high[:8]}-{high[8:]}{HIGHEST_ID[13:]}"
+    return _bound(start, LOWEST_ID), _bound(min(start + _HOUR_MS, 1 << 48) - 1, HIGHEST_ID)
 
 
 def id_fingerprints(job_ids: Iterable[str]) -> bytes:
     """The random tail of each id. Three bytes let about one lookup in 5,000 open a segment in vain."""
     return bytes.fromhex("".join([job_id[-2 * FINGERPRINT_SIZE :] for job_id in job_ids]))
+
+
+def _bound(milliseconds: int, rest: str) -> str:
+    return f"{milliseconds >> 16:08x}-{milliseconds & 0xFFFF:04x}{rest[13:]}"
 
 
 def _milliseconds(job_id: str) -> int:

@@ -2,10 +2,11 @@
 
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import Literal, overload
 
-from afterwork.model.durations import Duration, parse_duration
+from afterwork.model.durations import parse_duration
 from afterwork.model.errors import InvalidInput
 
 Instant = datetime | date | str
@@ -17,25 +18,6 @@ DAY = 86_400 * SECOND
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-
-
-class Clock:
-    """The time as this process sees it. Only tests move it."""
-
-    def __init__(self) -> None:
-        self.offset = 0
-
-    def micros(self) -> int:
-        return time.time_ns() // 1000 + self.offset
-
-    def now(self) -> datetime:
-        return to_datetime(self.micros())
-
-    def advance(self, by: Duration) -> None:
-        self.offset += span(parse_duration(by))
-
-    def set(self, to: Instant) -> None:
-        self.offset += to_micros(to) - self.micros()
 
 
 def span(duration: timedelta) -> int:
@@ -51,15 +33,28 @@ def to_datetime(micros: int | None) -> datetime | None:
 
 
 def to_micros(value: object, name: str = "date", order: DateOrder | None = None) -> int:
-    """Reads an instant. One without a zone is UTC."""
+    """Reads an instant. One without a zone is UTC, unless it may have come from a local `datetime.now()`."""
     moment = _parse(value, name, order) if isinstance(value, str) else value
     if not isinstance(moment, date):
         raise InvalidInput(f"{name} must be a date, such as '2025-03-01', not {value!r:.60}.")
     if not isinstance(moment, datetime):
         moment = datetime(moment.year, moment.month, moment.day)
+    elif moment is value and moment.tzinfo is None and (time.timezone or time.altzone):
+        raise InvalidInput(f"{name} has no time zone, and this process is not on UTC; use datetime.now(UTC).")
     if not 1 < moment.year < 9999:
         raise InvalidInput(f"{name} {value!r:.60} is outside the years 2 to 9998.")
     return span((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH)
+
+
+def parse_when(value: object, name: str) -> timedelta | datetime:
+    """A wait, or the instant to wait for."""
+    with suppress(InvalidInput):
+        return parse_duration(value, name)
+    if isinstance(value, date):
+        return to_datetime(to_micros(value, name))
+    with suppress(InvalidInput):
+        return to_datetime(to_micros(value, name))
+    raise InvalidInput(f"{name} must be a duration, such as '90s', or an instant, not {value!r:.60}.")
 
 
 def month_of(micros: int) -> str:

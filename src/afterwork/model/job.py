@@ -36,6 +36,7 @@ class Outcome(StrEnum):
     FAILED = "failed"
     TIMED_OUT = "timed_out"
     CANCELLED = "cancelled"
+    SNOOZED = "snoozed"
     INTERRUPTED = "interrupted"  # by its worker's shutdown
     LOST = "lost"  # its worker's lease lapsed
 
@@ -121,6 +122,7 @@ class Job:
     locked: bool = False  # encrypted and read without its key, so its contents are withheld
     redacted: bool = False
     archived: Archived | None = field(default=None, compare=False)
+    parent_id: UUID | None = None  # the job that enqueued this one
 
     @property
     def error(self) -> str | None:

@@ -33,7 +33,7 @@ class Needles(NamedTuple):
 
 def needles_for(wanted: Filter) -> list[Needles]:
     """The most telling come first."""
-    labels = [*wanted.tag, *([wanted.task] if wanted.task else []), *(["error"] if wanted.error_contains else [])]
+    labels = [*wanted.tag, *filter(None, (wanted.task, wanted.parent)), *(["error"] if wanted.error_contains else [])]
     found = [(len(label), _exactly(label)) for label in labels]
     found += [(min(map(len, texts)), _in_any_spelling(texts)) for _, texts in wanted.where if all(texts)]
     return [one for _, one in sorted(found, key=lambda pair: -pair[0]) if len(one.literals) <= _MOST_LITERALS]

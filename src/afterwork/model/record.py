@@ -68,6 +68,7 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     replay: str | None = None  # names the bulk retry that last revived the job
     redacted: bool = False
     schedule: Raw = NULL  # the definition, where the record is that of a terminated schedule
+    parent_id: str | None = None
     # Only where they differ from the segment's header.
     archived_at: int | None = None
     archived_by: str | None = None
@@ -142,6 +143,7 @@ def to_job(record: Record, archived: Archived | None = None, *, encrypted: bool 
         locked,
         record.redacted,
         archived,
+        as_uuid(record.parent_id) if record.parent_id else None,
     )
 
 

@@ -245,6 +245,7 @@ class WorkerInfo:
     started_at: datetime
     seen_at: datetime
     schema_version: int = 1
+    tasks: list[str] = field(default_factory=list)
 
 
 @dataclass

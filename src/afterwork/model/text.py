@@ -61,6 +61,17 @@ def check_queue(value: object, _key: str = "") -> str:
     return name
 
 
+def check_literal(name: str) -> str:
+    """A pattern would be taken for a name, and so match nothing without a word."""
+    if set(name) & set("*{}"):
+        raise InvalidInput(f"A queue is named in full, not by a pattern or a template such as {name!r}.")
+    return name
+
+
+def check_new_queue(value: object, _key: str = "") -> str:
+    return check_literal(check_queue(value))
+
+
 def check_tags(tags: Iterable[str], _key: str = "") -> tuple[str, ...]:
     checked = tuple(dict.fromkeys(check_name(tag, "A tag") for tag in ([tags] if isinstance(tags, str) else tags)))
     if len(checked) > MAX_TAGS:

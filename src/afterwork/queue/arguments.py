@@ -82,10 +82,6 @@ class Arguments:
         args = [named.pop(name) for name in self._positional]
         return [*args, *(named.pop(self._rest) if self._rest else ())], named
 
-    def call(self, function: Callable[..., Any], payload: msgspec.Raw) -> Any:
-        args, kwargs = self.bind(payload)
-        return function(*args, **kwargs)
-
 
 def _annotation(function: Callable[..., Any], parameter: Parameter) -> Any:
     if parameter.annotation is Parameter.empty or parameter.annotation is object:

@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import InvalidInput
+from afterwork.model.instants import Instant, parse_when
 
 
 class Fail(Exception):
@@ -15,11 +16,19 @@ class Fail(Exception):
 class Retry(Exception):
     """Raised in a task, it asks for another attempt, if any is left, whatever `retry_on` says."""
 
-    after: timedelta | None = None
+    after: timedelta | datetime | None = None
 
-    def __init__(self, message: str = "retry requested", *, after: Duration | None = None) -> None:
+    def __init__(self, message: str = "retry requested", *, after: Duration | Instant | None = None) -> None:
         super().__init__(message)
-        self.after = None if after is None else parse_duration(after, "after")
+        self.after = None if after is None else parse_when(after, "after")
+
+
+class Snooze(Exception):
+    """Raised in a task, it runs the job again after a wait, or at an instant, at no cost in attempts."""
+
+    def __init__(self, after: Duration | Instant) -> None:
+        super().__init__(after)
+        self.after = parse_when(after, "A snooze")
 
 
 Delay = Callable[[int], Duration]

@@ -2,25 +2,51 @@
 
 import asyncio
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
 
+from afterwork.model.errors import DatabaseTimeout, RowRefused
 from afterwork.model.forks import at_fork
 from afterwork.model.record import Record
+from afterwork.model.segment import BATCH_BYTES
+from afterwork.store.dialects.base import LOCK_WAIT
 
 _LARGEST_BATCH = 1000
 _IDLE_EXIT = 2.0
+# In seconds. A shared write gives up on a locked key at once, and only that key's callers try again.
+_SHARED_WAIT = 0.01
+_LONGEST_PAUSE = 0.25
 
+_Write = Callable[[Sequence[Record], float], Sequence[Record]]
 _Answer = tuple["asyncio.Future[Record]", Record | Exception]
 
 _batchers: "weakref.WeakSet[Batcher]" = weakref.WeakSet()
 
 
+class Batchers:
+    """Jobs with a unique key may have to wait for a lock, so they are written apart from the others."""
+
+    def __init__(self, write: _Write) -> None:
+        self._plain, self._keyed = Batcher(write), Batcher(write)
+
+    async def add(self, record: Record) -> Record:
+        if not record.unique_key:
+            return await self._plain.add(record)
+        started = time.monotonic()
+        while True:
+            try:
+                return await self._keyed.add(record)
+            except DatabaseTimeout:
+                if (waited := time.monotonic() - started) > LOCK_WAIT:
+                    raise
+                await asyncio.sleep(min(waited, _LONGEST_PAUSE))
+
+
 class Batcher:
-    def __init__(self, write: Callable[[Sequence[Record]], Sequence[Record]]) -> None:
+    def __init__(self, write: _Write) -> None:
         self._write = write
         self.reset()
         _batchers.add(self)
@@ -49,18 +75,28 @@ class Batcher:
                         self._running = False
                         return
                 continue
-            batch += [self._waiting.get() for _ in range(min(self._waiting.qsize(), _LARGEST_BATCH - 1))]
-            outcomes: Sequence[Any]
-            try:
-                outcomes = self._write([record for record, _ in batch])
-            except Exception as error:
-                outcomes = [error] * len(batch)
+            size = 0
+            while len(batch) < _LARGEST_BATCH and size < BATCH_BYTES and not self._waiting.empty():
+                batch.append(self._waiting.get())
+                size += len(batch[-1][0].payload)
+            outcomes = self._write_apart([record for record, _ in batch])
             by_loop: dict[asyncio.AbstractEventLoop, list[_Answer]] = {}
-            for (_, future), outcome in zip(batch, outcomes, strict=True):
-                by_loop.setdefault(future.get_loop(), []).append((future, outcome))
+            for record, future in batch:
+                by_loop.setdefault(future.get_loop(), []).append((future, outcomes[record.id]))
             for loop, answers in by_loop.items():
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(_answer, answers)
+
+    def _write_apart(self, records: list[Record]) -> dict[str, Record | Exception]:
+        """Halves a batch that one of its rows may have failed, until that row fails alone."""
+        try:
+            return dict(zip([record.id for record in records], self._write(records, _SHARED_WAIT), strict=True))
+        except Exception as error:
+            locked = isinstance(error, DatabaseTimeout) and len({record.unique_key for record in records}) > 1
+            if len(records) == 1 or not (locked or isinstance(error, RowRefused)):
+                return dict.fromkeys([record.id for record in records], error)
+        records = sorted(records, key=lambda record: record.unique_key or "")
+        return self._write_apart(records[: len(records) // 2]) | self._write_apart(records[len(records) // 2 :])
 
 
 def _answer(answers: list[_Answer]) -> None:

@@ -5,18 +5,30 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from afterwork.model.errors import DatabaseTimeout
+from afterwork.model.instants import MINUTE, SECOND
 from afterwork.model.record import AttemptRecord, Record
-from afterwork.store import claims, finished, jobs
+from afterwork.store import claims, finished, jobs, unique_keys
 from afterwork.store.database import Database
 from afterwork.store.transaction import Tx
 
 # Up to this many claims, deleting each one's jobs under its token beats reading the tokens first.
 _FEW_CLAIMS = 4
+# In seconds. After this, a batch is written without the rows that somebody has locked.
+_LOCK_WAIT = 1.0
+
+# What a postponed job waits for, in words that follow "a worker that".
+WAITS_FOR = {
+    "arguments": "takes their arguments",
+    "key": "has their encryption key",
+    "process": "can start a process for them",
+}
+LONGEST_POSTPONEMENT = 5 * MINUTE
 
 
 class Release(Struct, gc=False):
@@ -24,7 +36,13 @@ class Release(Struct, gc=False):
 
     token: int
     record: Record
-    kind: Literal["ran", "unstarted", "requeued", "suspect"] = "ran"
+    kind: Literal["ran", "unstarted", "postponed", "suspect"] = "ran"
+    waits_for: str | None = None
+
+
+class Unwritten(NamedTuple):
+    refused: Sequence[Release] = ()  # their claim is gone
+    locked: Sequence[Release] = ()  # by somebody else, for now
 
 
 class _ClaimLost(Exception):
@@ -53,6 +71,7 @@ class Ended:
     def __init__(self, records: Sequence[Record], ids: Mapping[int | None, list[str]] | None = None) -> None:
         self.ids = ids or {None: [record.id for record in records]}  # by claim token
         self.rows = finished.to_rows(records)
+        self.keys = [record.unique_key for record in records if record.unique_key]
 
 
 def end_jobs(tx: Tx, ended: Ended) -> None:
@@ -60,41 +79,49 @@ def end_jobs(tx: Tx, ended: Ended) -> None:
     if sum(jobs.remove(tx, ids, token) for token, ids in ended.ids.items()) != len(ended.rows):
         raise _ClaimLost
     finished.add_rows(tx, ended.rows)
+    unique_keys.free(tx, ended.keys)
 
 
-def end_claims(database: Database, batch: Sequence[Release]) -> Sequence[Release]:
-    """Writes a batch in one transaction. Returns those that were refused, because their claim is gone."""
+def end_claims(database: Database, batch: Sequence[Release]) -> Unwritten:
+    """Writes a batch in one transaction."""
     ids: dict[int | None, list[str]] = {}
     for token, group in groupby(batch, attrgetter("token")):
         ids.setdefault(token, []).extend([release.record.id for release in group])
     ended = [release.record for release in batch if release.record.finished_at is not None]
     if len(ids) <= _FEW_CLAIMS and len(ended) == len(batch):
-        with suppress(_ClaimLost):
-            database.write(partial(end_jobs, ended=Ended(ended, ids)))
-            return ()
+        with suppress(_ClaimLost, DatabaseTimeout):
+            database.write(partial(end_jobs, ended=Ended(ended, ids)), _LOCK_WAIT)
+            return Unwritten()
     return database.write(lambda tx: end_claims_in(tx, batch, database.clock.micros()))
 
 
-def end_claims_in(tx: Tx, batch: Sequence[Release], now: int) -> list[Release]:
+def end_claims_in(tx: Tx, batch: Sequence[Release], now: int) -> Unwritten:
     cancelling = claims.owners(tx, [release.record.id for release in batch], lock=True)
-    refused, ended, released, changed = [], [], [], []
+    missed, ended, released, changed = [], [], [], []
+    postponed: dict[tuple[int, str | None], list[str]] = {}
     for release in batch:
         record = release.record
         cancel = cancelling.get((record.id, release.token))
         if cancel is None:
-            refused.append(release)
+            missed.append(release)
         elif record.finished_at is not None:
             ended.append(record)
         elif cancel:
             ended.append(_cancelled(record, now))
         elif release.kind == "unstarted":
             released.append(record.id)
+        elif release.kind == "postponed":
+            postponed.setdefault((_postponement(record, now), release.waits_for), []).append(record.id)
         else:
             changed.append((record, release.kind == "suspect"))
     end_jobs(tx, Ended(ended))
     claims.release(tx, released)
     claims.requeue(tx, changed, now)
-    return refused
+    for (wait, waits_for), ids in postponed.items():
+        claims.postpone(tx, ids, now + wait, waits_for)
+    held = claims.owners(tx, [release.record.id for release in missed]) if missed else {}
+    locked = [release for release in missed if (release.record.id, release.token) in held]
+    return Unwritten([release for release in missed if (release.record.id, release.token) not in held], locked)
 
 
 def cancel(tx: Tx, ids: Sequence[str], now: int) -> tuple[int, int]:
@@ -104,6 +131,12 @@ def cancel(tx: Tx, ids: Sequence[str], now: int) -> tuple[int, int]:
     end_jobs(tx, Ended(waiting))
     jobs.request_cancel(tx, [record.id for record, claimed in found if claimed])
     return len(waiting), len(found) - len(waiting)
+
+
+def _postponement(record: Record, now: int) -> int:
+    """Short during a deploy, and long for a job that may wait for days."""
+    waited = now - (record.run_at or record.created_at)
+    return min(max(2, waited // (10 * SECOND)) * SECOND, LONGEST_POSTPONEMENT)
 
 
 def _cancelled(record: Record, now: int) -> Record:

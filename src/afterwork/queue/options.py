@@ -12,7 +12,7 @@ from afterwork.model.instants import span, to_micros
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.keys import Key, Keys, as_given, optional
 from afterwork.model.record import MAX_ATTEMPTS
-from afterwork.model.text import between, check_bool, check_name, check_queue, check_tags, one_of
+from afterwork.model.text import between, check_bool, check_name, check_new_queue, check_tags, one_of
 from afterwork.queue.backoff import Delay, parse_backoff
 
 _check_key = optional(lambda value, name: check_name(value, name, 1000))
@@ -25,10 +25,14 @@ def _check_error_types(value: Any, name: str) -> tuple[type[BaseException], ...]
     return kinds
 
 
+def _check_aliases(names: Any, _key: str) -> tuple[str, ...]:
+    return tuple(check_name(name, "An alias") for name in ([names] if isinstance(names, str) else names))
+
+
 class JobOptions(Keys):
     NOUN: ClassVar = "option"
 
-    queue: Annotated[str, Key(check_queue, "Instead of the task's queue.", "default")]
+    queue: Annotated[str, Key(check_new_queue, "Instead of the task's queue.", "default")]
     priority: Annotated[int, Key(between(-MAX_PRIORITY, MAX_PRIORITY), "Higher runs first.", 0, int)]
     max_attempts: Annotated[int, Key(between(1, MAX_ATTEMPTS), "Instead of the task's.", 3, int)]
     tags: Annotated[tuple[str, ...], Key(check_tags, "Tags to find it by.", (), list[str])]
@@ -44,6 +48,7 @@ class ScheduleOptions(Keys):
 class TaskOptions(JobOptions, ScheduleOptions):
     """Here the tags and the unique key are templates, which the arguments fill in."""
 
+    aliases: Annotated[tuple[str, ...], Key(_check_aliases, default=())]
     timeout: Annotated[float | None, Key(parse_limit)]
     backoff: Annotated[Delay, Key(lambda value, _: staticmethod(parse_backoff(value)), default="exponential")]
     retry_on: Annotated[tuple[type[BaseException], ...], Key(_check_error_types, default=BaseException)]

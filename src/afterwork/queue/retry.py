@@ -20,7 +20,7 @@ from afterwork.model.job import FINAL_STATUSES, Status
 from afterwork.model.record import NULL, Record
 from afterwork.model.results import OnProgress, RetryResult
 from afterwork.model.schedule import is_schedules
-from afterwork.store import jobs, journal
+from afterwork.store import jobs, journal, unique_keys
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -114,7 +114,7 @@ class Rerun:
         return missed
 
     def _choose(self, tx: Tx, hits: Sequence[Hit], guard: Guard) -> tuple[list[Hit], list[str]]:
-        held = jobs.held_keys(tx, [hit.record.unique_key for hit in hits if hit.record.unique_key])
+        held = unique_keys.held(tx, [hit.record.unique_key for hit in hits if hit.record.unique_key])
         chosen, skipped = [], []
         for hit in hits:
             record = hit.record

@@ -1,17 +1,15 @@
 """A registered function, and the ways to enqueue a call of it."""
 
-import asyncio
 import copy
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import update_wrapper
-from pathlib import Path
+from functools import partial, update_wrapper
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 from uuid import UUID
 
 from msgspec import Raw
 
+from afterwork.context.current import current
 from afterwork.model.errors import InvalidArguments, InvalidInput
 from afterwork.model.ids import as_uuids, new_id
 from afterwork.model.job import Job
@@ -20,6 +18,7 @@ from afterwork.model.text import check_name
 from afterwork.queue import tracing
 from afterwork.queue.arguments import Arguments
 from afterwork.queue.enqueue import Enqueuer
+from afterwork.queue.identity import default_name
 from afterwork.queue.options import EnqueueOptions, TaskOptions
 
 P = ParamSpec("P")
@@ -30,12 +29,11 @@ class Task(Generic[P, R]):
     def __init__(self, enqueuer: Enqueuer, function: Callable[P, R], name: str | None, options: TaskOptions) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
-        self.name = check_name(_default_name(function) if name is None else name, "A task name")
+        self.name = check_name(default_name(function) if name is None else name, "A task name")
         self.options = options
         self.chosen = EnqueueOptions(queue=options.queue, priority=options.priority, max_attempts=options.max_attempts)
-        # The same for a module that is imported twice, as a script that a worker also imports is.
-        self.origin = _default_name(function), function.__qualname__
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self.needs_process = not self.is_async and options.timeout is not None  # a thread could not be stopped
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing.")
         options.check_templates(self.name, function)
@@ -66,30 +64,32 @@ class Task(Generic[P, R]):
 
     def enqueue_payload(self, payload: dict[str, Any]) -> Job:
         """Enqueues with the arguments by name, as in `job.payload`."""
-        return self._job(self._enqueuer.add(self.new_record(payload), self.chosen.connection))
+        return self._job(self._enqueuer.add(partial(self._one, payload), self.chosen.connection)[0])
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
-        record = self.new_record(self.arguments.by_name(args, kwargs) if args else kwargs)
-        return self._job(await self._enqueuer.aadd(record, self.chosen.connection))
+        make = partial(self._one, self.arguments.by_name(args, kwargs) if args else kwargs)
+        return self._job((await self._enqueuer.aadd(make, self.chosen.connection))[0])
 
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         """Enqueues one job for each mapping of arguments: all of them, or none."""
-        listed = self._listed(calls)
-        if self.chosen.connection is None and not self.options.unique_key:
-            return as_uuids(self._enqueuer.stream(lambda: self._records(listed)))
-        stored = self._enqueuer.add_all(list(self._records(listed)), self.chosen.connection)
-        return as_uuids([record.id for record in stored])
+        make = partial(self._records, self._listed(calls))
+        return as_uuids(self._enqueuer.add_many(make, self.chosen.connection, bool(self.options.unique_key)))
 
     async def aenqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
-        listed = self._listed(calls)
-        if self.chosen.connection is None:
-            return await asyncio.to_thread(self.enqueue_many, listed)
-        stored = await self._enqueuer.aadd_on(list(self._records(listed)), self.chosen.connection)
-        return as_uuids([record.id for record in stored])
+        make = partial(self._records, self._listed(calls))
+        return as_uuids(await self._enqueuer.aadd_many(make, self.chosen.connection, bool(self.options.unique_key)))
 
     def new_record(self, named: Mapping[str, Any]) -> Record:
-        context = self._enqueuer.context
-        return self._record(named, context.clock.micros(), context.settings.max_payload_size, tracing.carrier())
+        self._enqueuer.context.db.require_queue("enqueue")  # which reads its clock
+        return self._one(named)[0]
+
+    def _one(self, named: Mapping[str, Any]) -> list[Record]:
+        return [self._record(named, *self._shared())]
+
+    def _shared(self) -> tuple[int, int, dict[str, str] | None, str | None]:
+        """What the jobs of one call have in common."""
+        context, parent = self._enqueuer.context, current.get(None)
+        return context.clock.micros(), context.settings.max_payload_size, tracing.carrier(), parent and parent.record.id
 
     def _listed(self, calls: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         if self.chosen.unique_key:
@@ -98,23 +98,25 @@ class Task(Generic[P, R]):
         return list(calls)
 
     def _records(self, calls: list[Mapping[str, Any]]) -> Iterator[Record]:
-        context = self._enqueuer.context
-        now, max_size, trace = context.clock.micros(), context.settings.max_payload_size, tracing.carrier()
+        now, max_size, trace, parent_id = self._shared()
         for position, named in enumerate(calls):
             try:
                 if type(named) is not dict:
                     if not isinstance(named, Mapping):
                         raise InvalidArguments(f"It must map argument names to values, not be {type(named)}.")
                     named = dict(named)
-                yield self._record(named, now, max_size, trace)
+                yield self._record(named, now, max_size, trace, parent_id)
             except InvalidInput as error:
                 raise type(error)(f"Item {position}: {error}") from None
 
-    def _record(self, named: Mapping[str, Any], now: int, max_size: int, trace: dict[str, str] | None) -> Record:
+    def _record(
+        self, named: Mapping[str, Any], now: int, max_size: int, trace: dict[str, str] | None, parent_id: str | None
+    ) -> Record:
         options, chosen = self.options, self.chosen
         payload = Raw(self.arguments.encode(named, max_size))
         record = Record(new_id(), chosen.queue, self.name, "pending", now, payload)
         record.priority, record.max_attempts, record.trace = chosen.priority, chosen.max_attempts, trace
+        record.parent_id = parent_id
         record.run_at = now + chosen.delay if chosen.delay else chosen.run_at
         if options.tags or options.unique_key:
             record.tags, record.unique_key = options.labels(self.arguments.decode(payload), chosen)
@@ -124,20 +126,3 @@ class Task(Generic[P, R]):
 
     def _job(self, record: Record) -> Job:
         return self._enqueuer.context.keyring.to_job(record) if record.key_id else to_job(record)
-
-
-def module_name(script: Path) -> tuple[Path, str]:
-    """The folder that a file is imported from, and the name that it then has."""
-    folder, name = script.absolute().parent, script.stem
-    while (folder / "__init__.py").exists():
-        folder, name = folder.parent, f"{folder.name}.{name}"
-    return folder, name
-
-
-def _default_name(function: Callable[..., Any]) -> str:
-    module = function.__module__
-    if module == "__main__":
-        # A worker imports the script under its file's name, and must arrive at the same task name.
-        main = sys.modules[module]
-        module = main.__spec__.name if main.__spec__ else module_name(Path(getattr(main, "__file__", module)))[1]
-    return f"{module}.{function.__name__}"

@@ -1,4 +1,4 @@
-"""Turns the ticks of recurring schedules into jobs, and ends schedules."""
+"""Stores recurring schedules, and ends them."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -8,13 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from afterwork.context import Context
-from afterwork.model.errors import MissingKey
-from afterwork.model.ids import new_id
+from afterwork.model.errors import AfterworkError, MissingKey
 from afterwork.model.instants import DAY
 from afterwork.model.record import Record
 from afterwork.model.schedule import Definition
 from afterwork.model.text import MAX_NAME_LENGTH, check_name
-from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import ScheduleOptions
 from afterwork.queue.task import Task
 from afterwork.schedules import terminated
@@ -33,14 +31,14 @@ def define(task: Task[..., Any], when: ScheduleOptions, name: str | None, payloa
     Cron(str(when.cron), when.timezone)
     name = check_name(task.name if name is None else name, "A schedule name", MAX_NAME_LENGTH - len(schedule_tag("")))
     template = task.new_record(dict(payload))
-    template.tags, template.run_at, template.trace = (*template.tags, schedule_tag(name)), None, None
+    template.tags, template.run_at = (*template.tags, schedule_tag(name)), None
+    template.trace = template.parent_id = None
     return Definition(name, str(when.cron), when.timezone, template, skip_overlap=when.overlap == "skip")
 
 
 class Scheduler:
-    def __init__(self, context: Context, enqueuer: Enqueuer) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._enqueuer = enqueuer
         # Made late, so that importing a module with a schedule needs neither a key nor the clock.
         self.declared: dict[str, Callable[[], Definition]] = {}
         self._reported: set[str] = set()
@@ -77,12 +75,16 @@ class Scheduler:
 
     def store_declared(self, *, only_removed: bool = False) -> None:
         """`only_removed` brings back what others ended while this worker could not show that it was alive."""
-        removed = self._context.db.read(schedules.removed) if only_removed and self.declared else ()
-        for name in self.declared.keys() & removed if only_removed else self.declared:
+        database = self._context.db
+        names = self.declared.keys() & database.read(schedules.removed) if only_removed else self.declared.keys()
+        stored = {row.definition.name: row.definition for row in database.read(schedules.active)} if names else {}
+        for name in names:
             try:
-                self.put(self.declared[name]())
+                definition = self.declared[name]()
+                if name not in stored or not self._same(stored[name], definition):
+                    self.put(definition)
             except MissingKey as error:
-                self._report(name, error)
+                self.report(name, error)
 
     def retire_undeclared(self) -> None:
         """Ends the schedules from code that neither this process nor any live worker declares."""
@@ -107,12 +109,6 @@ class Scheduler:
 
         return self._context.db.write(work)
 
-    def run_once(self) -> int:
-        """Fires what is due. Returns how many jobs that made."""
-        now = self._context.clock.micros()
-        due = self._context.db.read(lambda tx: schedules.active(tx, now))
-        return sum(self._fire(row.definition.name) for row in due)
-
     def terminate(self, tx: Tx, row: Row, why: str) -> Record:
         definition = row.definition
         record = terminated.to_record(definition, why, self._context.clock.micros())
@@ -122,46 +118,6 @@ class Scheduler:
         else:
             schedules.remove(tx, definition.name)
         return record
-
-    def _fire(self, name: str) -> bool:
-        def work(tx: Tx) -> tuple[bool, str | None]:
-            row, now = schedules.lock(tx, name), self._context.clock.micros()
-            if row is None or row.terminated:
-                return False, None
-            definition, fired, notice = row.definition, False, None
-            next_at = row.next_at
-            if next_at <= now and (definition.ends_at is None or next_at <= definition.ends_at):
-                cron = Cron(definition.cron, definition.timezone)
-                job = self._job_for(definition, next_at, now)
-                fired = self._enqueuer.add_in(tx, [job])[0] is job
-                if not fired:
-                    notice = f"Schedule {name} skipped a tick, because its last job has not finished."
-                elif cron.next_after(next_at) <= now:
-                    notice = f"Schedule {name} missed several ticks; one job stands for them all."
-                next_at = cron.next_after(now)
-                schedules.advance(tx, name, next_at)
-            if definition.ends_at is not None and next_at > definition.ends_at:
-                if now >= definition.ends_at:
-                    self.terminate(tx, row._replace(next_at=next_at), "ended")
-                else:
-                    schedules.advance(tx, name, definition.ends_at + 1)
-            return fired, notice
-
-        try:
-            fired, notice = self._context.db.write(work)
-        except MissingKey as error:
-            self._report(name, error)
-            return False
-        if notice:
-            self._context.log.write(logging.WARNING, "schedule", notice)
-        return fired
-
-    def _job_for(self, definition: Definition, tick: int, now: int) -> Record:
-        keyring, template = self._context.keyring, definition.template
-        job = replace(keyring.decrypt(template), id=new_id(), created_at=now, run_at=tick)
-        if definition.skip_overlap:
-            job.unique_key = job.unique_key or schedule_tag(definition.name)
-        return keyring.encrypt(job) if template.key_id else job
 
     def _same(self, one: Definition, other: Definition) -> bool:
         def essence(definition: Definition) -> bytes:
@@ -175,7 +131,7 @@ class Scheduler:
         except MissingKey:  # its key was retired
             return False
 
-    def _report(self, name: str, error: MissingKey) -> None:
+    def report(self, name: str, error: AfterworkError) -> None:
         if name not in self._reported:
             self._reported.add(name)
-            self._context.log.write(logging.ERROR, "schedule", f"Schedule {name} waits for a key. {error}")
+            self._context.log.note(logging.ERROR, "schedule", f"Schedule {name} cannot fire here. {error}")

@@ -1,11 +1,13 @@
 """Counts of attempts for charts and metrics, so that neither has to read jobs."""
 
-from collections import Counter
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from sqlalchemy import delete, func, select
 
 from afterwork.model.instants import MINUTE, to_datetime
+from afterwork.model.record import Record
 from afterwork.model.results import ActivityPoint, DurationBucket
 from afterwork.store.tables import activity
 from afterwork.store.transaction import Tx
@@ -15,13 +17,27 @@ BUCKETS = (5_000, 25_000, 100_000, 500_000, 2_500_000, 10_000_000, 60_000_000, 3
 # The rows of this minute count all time, by bucket. The others count one minute, in bucket 0.
 _ALL_TIME = 0
 
-Tally = Mapping[tuple[str, str, int], list[int]]  # queue, outcome and bucket -> attempts and microseconds
+
+class Tally:
+    """Attempts and their microseconds, by queue, outcome and bucket."""
+
+    def __init__(self) -> None:
+        self.counts: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0])
+
+    def count(self, records: Iterable[Record]) -> None:
+        """Counts the last attempt of each."""
+        for record in records:
+            attempt = record.attempts[-1]
+            took = (attempt.finished_at or 0) - attempt.started_at
+            counts = self.counts[record.queue, attempt.outcome, bisect_left(BUCKETS, took)]
+            counts[0] += 1
+            counts[1] += took
 
 
 def add(tx: Tx, tally: Tally, now: int) -> None:
     attempts: Counter[tuple[int, str, str, int]] = Counter()
     micros: Counter[tuple[int, str, str, int]] = Counter()
-    for (queue, outcome, bucket), (count, spent) in tally.items():
+    for (queue, outcome, bucket), (count, spent) in tally.counts.items():
         for key in ((_ALL_TIME, queue, outcome, bucket), (now // MINUTE, queue, outcome, 0)):
             attempts[key] += count
             micros[key] += spent

@@ -72,6 +72,7 @@ def _checked(database: Database, backend: str, plan: Plan[_T]) -> Plan[_T]:
         if database.migrates_itself(found):
             yield from migrations.upgrade(dialect, "queue", database.label)
             found = yield from migrations.read_identity(dialect)
+        yield from database.synchronise()
         # On SQLite the caller may yet roll a migration back, so nothing is remembered.
         identity = migrations.require_current(found, database.label) if backend == "sqlite" else database.accept(found)
     if identity.role != "queue":

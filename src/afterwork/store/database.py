@@ -8,22 +8,23 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
-from sqlalchemy import event
+from sqlalchemy import event, select
 from sqlalchemy.exc import DBAPIError, DisconnectionError
 
+from afterwork.model.clock import Clock, elapsed
 from afterwork.model.errors import AfterworkError, Conflict, DatabaseBusy, DatabaseUnavailable, NotMigrated
 from afterwork.model.forks import at_fork
-from afterwork.model.instants import Clock
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
 from afterwork.store.dialects.base import LOCK_WAIT, Mode
 from afterwork.store.migrations import Identity, Role
+from afterwork.store.session import Plan
 from afterwork.store.transaction import Tx
 from afterwork.store.urls import describe, parse_url
 
 _T = TypeVar("_T")
 
-# In seconds: how long a process trusts the version that it read, and how long `migrate` lets older workers stop.
+# In seconds: how long a process trusts the version and time that it read, and how long `migrate` waits for workers.
 VERSION_CHECK = 5.0
 _WORKERS_STOP = 60.0
 _DEADLOCK_RETRIES = 20
@@ -43,7 +44,7 @@ class Database:
         self.engine = self.dialect.create_engine()
         self._role = role
         self._identity: Identity | None = None
-        self._checked_at = 0.0
+        self._checked_at = 0.0, 0.0
         # A worker checks the version itself, and must still write its outcomes once it has found itself too old.
         self.workers: set[str] = set()
         event.listen(self.engine, "checkin", _note_idle)
@@ -73,8 +74,14 @@ class Database:
         raise AssertionError
 
     def now(self) -> int:
-        """The database's clock. Retention uses it, so that one machine with a wrong date deletes nothing."""
-        return self.read(self.dialect.read_clock) + self.clock.offset
+        """The time, straight after a reading of the database's clock."""
+        self.read(lambda tx: tx.run(self.synchronise()))
+        return self.clock.micros()
+
+    def synchronise(self) -> Plan[None]:
+        if self._role == "queue":
+            asked_at = elapsed()
+            self.clock.synchronise(int((yield select(self.dialect.now), None)[0][0]), asked_at)
 
     @property
     def identity(self) -> Identity:
@@ -82,7 +89,9 @@ class Database:
 
     @property
     def fresh_identity(self) -> Identity | None:
-        return self._identity if self.workers or time.monotonic() - self._checked_at < VERSION_CHECK else None
+        # By both clocks, because the monotonic one stands still while a machine sleeps.
+        age = max(time.monotonic() - self._checked_at[0], abs(time.time() - self._checked_at[1]))
+        return self._identity if self.workers or age < VERSION_CHECK else None
 
     def check_version(self) -> Identity:
         """Raises unless this release may use the database. A SQLite file is migrated first, if need be."""
@@ -90,6 +99,8 @@ class Database:
         if self.migrates_itself(found):
             self._apply_migrations("queue")
             found = self.stored_identity()
+        if found:
+            self._run(lambda tx: tx.run(self.synchronise()), None)
         return self.accept(found)
 
     def migrates_itself(self, found: Identity | None) -> bool:
@@ -99,7 +110,10 @@ class Database:
         )
 
     def accept(self, found: Identity | None) -> Identity:
-        self._identity, self._checked_at = migrations.require_current(found, self.label), time.monotonic()
+        self._identity, self._checked_at = (
+            migrations.require_current(found, self.label),
+            (time.monotonic(), time.time()),
+        )
         return self._identity
 
     def require_queue(self, action: str) -> None:
@@ -136,6 +150,10 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def close_if_used(self) -> None:
+        if self.engine.pool.checkedin():  # type: ignore[attr-defined]
+            self.close()
 
     def translate(self, error: Exception) -> AfterworkError:
         kind = self.dialect.classify(error)

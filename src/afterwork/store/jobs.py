@@ -1,6 +1,5 @@
 """Adds unfinished jobs, and cancels them."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,9 +7,11 @@ from sqlalchemy import func, insert, select, update
 
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.record import Record, decode_record, encode_record
+from afterwork.store import unique_keys
+from afterwork.store.database import Database
 from afterwork.store.dialects.base import Dialect
 from afterwork.store.session import Plan
-from afterwork.store.tables import State, jobs, jobs_by_turn
+from afterwork.store.tables import State, jobs, jobs_by_due, jobs_by_turn
 from afterwork.store.transaction import Tx
 
 # A job's turn orders its queue: priority in the high bits, and the time it became due in the rest.
@@ -23,6 +24,7 @@ Row = tuple[Any, ...]
 
 _READY, _SCHEDULED = int(State.READY), int(State.SCHEDULED)
 _LATEST = (1 << TIME_BITS) - 1
+_FRONT = 10_000
 _INSERT = insert(jobs)
 
 
@@ -39,7 +41,7 @@ def to_row(record: Record, now: int, place: int = 0) -> Row:
         record.task,
         due_at if later else None,
         record.key_id,
-        record.unique_key and _digest(record.unique_key),
+        record.unique_key and unique_keys.digest(record.unique_key),
         encode_record(record),
     )
 
@@ -53,27 +55,14 @@ def add_alone(tx: Tx, row: Row) -> None:
     tx.dialect.insert_one(tx, jobs, COLUMNS, row)
 
 
-def add_plan(dialect: Dialect, rows: Sequence[Row]) -> Plan[dict[str, Record]]:
+def add_plan(dialect: Dialect, rows: Sequence[Row], ours: Database | None = None) -> Plan[dict[str, Record]]:
     """Adds rows on any connection. Returns the holder of each unique key that was met, by the row's id."""
     named = [dict(zip(COLUMNS, row, strict=True)) for row in rows]
     if plain := [row for row in named if not row["unique_key"]]:
         yield _INSERT, plain
-    # In key order, so that two batches cannot deadlock.
-    waiting = sorted((row for row in named if row["unique_key"]), key=lambda row: row["unique_key"])
-    holders: dict[str, Record] = {}
-    while waiting:
-        yield dialect.upsert(jobs), waiting
-        query = select(jobs.c.unique_key, jobs.c.record, jobs.c.state)
-        query = query.where(jobs.c.unique_key.in_({row["unique_key"] for row in waiting}))
-        # A locking read sees past a MySQL caller's snapshot.
-        found = yield (query.with_for_update() if dialect.name == "mysql" else query), None
-        by_key = {key: _with_state(record, state) for key, record, state in found}
-        for row in waiting:
-            if (holder := by_key.get(row["unique_key"])) and holder.id != row["id"]:
-                holders[row["id"]] = holder
-        # A holder that finished between the two statements has freed its key.
-        waiting = [row for row in waiting if row["unique_key"] not in by_key]
-    return holders
+    keyed = [row for row in named if row["unique_key"]]
+    holders = (yield from unique_keys.add_plan(dialect, keyed, ours)) if keyed else {}
+    return {row["id"]: holder for row in keyed if (holder := holders[row["unique_key"]]).id != row["id"]}
 
 
 def lock(tx: Tx, ids: Iterable[str]) -> list[tuple[Record, bool]]:
@@ -98,12 +87,6 @@ def replace_records(tx: Tx, records: Iterable[Record]) -> None:
         tx.execute(update(jobs).where(jobs.c.id == record.id).values(values))
 
 
-def held_keys(tx: Tx, keys: Iterable[str]) -> set[str]:
-    digests = {_digest(key): key for key in keys}
-    query = select(jobs.c.unique_key).where(jobs.c.unique_key.in_(digests))
-    return {digests[digest] for digest in tx.column(query)} if digests else set()
-
-
 def depths(tx: Tx) -> list[tuple[str, State, int, int]]:
     """For each queue and state: how many jobs, and when the longest-waiting one became due."""
     due = func.min(func.nullif(jobs.c.turn, SUSPECT_TURN).op("&")(_LATEST))
@@ -112,12 +95,15 @@ def depths(tx: Tx) -> list[tuple[str, State, int, int]]:
     return [(queue, State(state), count, since) for queue, state, count, since in rows]
 
 
-def _with_state(line: bytes, state: int) -> Record:
-    record = decode_record(bytes(line))
-    if state == State.CLAIMED:
-        record.status = "running"
-    return record
+def waiting_since(tx: Tx, queue: str) -> Sequence[tuple[str, int]]:
+    """The tasks at the front of a queue, each with when its longest-waiting job became due."""
+    front = select(jobs.c.task, jobs.c.turn).where(jobs.c.state == _READY, jobs.c.queue == queue, jobs.c.turn >= 0)
+    rows = tx.dialect.using(front, jobs_by_turn).order_by(jobs.c.turn).limit(_FRONT).subquery()
+    return tx.rows(select(rows.c.task, func.min(rows.c.turn.op("&")(_LATEST))).group_by(rows.c.task))
 
 
-def _digest(unique_key: str) -> str:
-    return hashlib.sha256(unique_key.encode()).hexdigest()[:32]
+def postponed(tx: Tx, until: int) -> Sequence[tuple[str, str, int]]:
+    """The task, the reason and the earliest due time of jobs that workers have put back."""
+    query = select(jobs.c.task, jobs.c.waits_for, func.min(jobs.c.turn.op("&")(_LATEST)))
+    query = query.where(jobs.c.due_at <= until, jobs.c.waits_for.is_not(None), jobs.c.turn >= 0)
+    return tx.rows(tx.dialect.using(query, jobs_by_due).group_by(jobs.c.task, jobs.c.waits_for))

@@ -16,7 +16,7 @@ from afterwork.store.transaction import Tx
 ACTIONS = (
     *("archive", "move", "restore", "retry", "import", "rekey", "reconcile"),
     *("purge", "delete", "drop", "erase", "redact", "forget", "hold", "release", "floor", "spare"),
-    *("enqueue", "cancel", "pause", "resume", "limit", "schedule", "unschedule", "migrate"),
+    *("enqueue", "run_now", "cancel", "pause", "resume", "limit", "schedule", "unschedule", "migrate"),
 )
 
 

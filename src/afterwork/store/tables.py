@@ -51,10 +51,13 @@ jobs = _table(
     *_columns(nullable=True, claim_token=BigInteger, claimed_at=BigInteger, lease_until=BigInteger, worker=NAME),
     *_columns(nullable=True, cancel_requested=SmallInteger),
     *_columns(record=BYTES),
+    *_columns(nullable=True, interrupted_at=BigInteger, waits_for=WORD),
 )
 jobs_by_turn = Index("afterwork_jobs_turn", jobs.c.state, jobs.c.queue, jobs.c.turn)
 jobs_by_due = Index("afterwork_jobs_due", jobs.c.due_at)
 Index("afterwork_jobs_unique", jobs.c.unique_key, unique=True)
+
+unique_keys = _table("unique_keys", _key("id", ID))
 
 finished = _table(
     "finished",
@@ -107,13 +110,14 @@ queues = _table(
     "queues",
     _key("name", QUEUE),
     *_columns(nullable=True, paused=SmallInteger, concurrency=Integer, rate=WORD, next_start=BigInteger),
+    *_columns(nullable=True, configured_concurrency=Integer, configured_rate=WORD),
 )
 
 schedules = _table(
     "schedules",
     _key("name", NAME),
     *_columns(definition=BYTES, next_at=BigInteger),
-    *_columns(nullable=True, terminated=WORD),
+    *_columns(nullable=True, terminated=WORD, fired_at=BigInteger, last_tick=BigInteger),
 )
 
 workers = _table("workers", _key("name", NAME), *_columns(expires_at=BigInteger, details=TEXT))

@@ -89,6 +89,7 @@ class Parser:
         check_int(record.revivals, "revivals", 0, 10**9)
         if record.unique_key is not None:
             check_name(record.unique_key, "unique_key", 1000)
+        record.parent_id = record.parent_id and parse_id(record.parent_id)
         if record.key_id is not None:
             check_name(record.key_id, "key_id", 32)
         for attempt in record.attempts:

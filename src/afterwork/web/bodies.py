@@ -48,7 +48,7 @@ class Config(_model(ArchivalConfig)):
 
 
 class Limits(_model(QueueLimits)):
-    """Both hold over all workers. One that is left out is lifted."""
+    """Both hold over all workers. One that is left out stays, and null lifts one. An empty body lifts both."""
 
 
 class NewJob(_model(EnqueueOptions)):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from afterwork.store.claims import Head
+from afterwork.store.heads import Head
 from afterwork.store.jobs import LAST_TURN, SUSPECT_TURN, TIME_BITS
 
 
@@ -47,9 +47,9 @@ class ClaimPlan:
     def offer(self, head: Head, not_before: float = 0) -> None:
         if not_before:
             heapq.heappush(self._resting, (not_before, head))
-        elif head.queue not in self._heads or head.turn < self._heads[head.queue].turn:
+        elif head.queue not in self._heads or head.level < self._heads[head.queue].level:
             self._heads[head.queue] = head
-            heapq.heappush(self._order, (head.turn >> TIME_BITS, self._served.get(head.queue, 0), head))
+            heapq.heappush(self._order, (head.level, self._served.get(head.queue, 0), head))
 
     def next_step(self, now: float) -> Step | None:
         while self._resting and self._resting[0][0] <= now:

@@ -5,32 +5,41 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from afterwork.context import Context
 from afterwork.model.instants import SECOND
-from afterwork.model.record import decode_record
+from afterwork.model.record import decode_record, id_of_line
 from afterwork.queue.task import Task
-from afterwork.store import claims
+from afterwork.store import claims, unique_keys
 from afterwork.store.bounded_reads import is_cut_short, next_limit
-from afterwork.store.claims import ClaimQueries
+from afterwork.store.claims import ClaimQuery, Terms
+from afterwork.store.heads import HeadQueries
 from afterwork.store.transaction import Tx
 from afterwork.worker.claim_plan import ClaimPlan, Step
+from afterwork.worker.head_reader import HeadReader
 from afterwork.worker.limits import Allowance
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import Claim, RunningJob
 from afterwork.worker.state import WorkerState
 
 _LARGEST_CLAIM = 1000
-# A worker claims ahead only as many jobs as it finished in this many seconds.
+# In seconds. A worker claims ahead only as many jobs as it finished in the last _HORIZON.
 _HORIZON = 0.1
+_LONGEST_ROUND = 0.05
 _POLL = 1.0
-_LIMITED_POLL = 0.05
-# Behind an old snapshot a read_heads wades through dead rows. Past this cost, claims go on from where
-# they were, and surveys get a fixed share of the time.
-_CHEAP_READ = 0.003
-_READ_SHARE = 1 / 20
+_SHORT_POLL = 0.05
+_SHORTEST_LEAD = 0.02
 _REPORT_INTERVAL = 60
+# In microseconds: how long a job is put aside while an open transaction counts on it.
+_KEY_PAUSE = 100_000
+
+
+class _Taken(NamedTuple):
+    rows: list[tuple[int, bytes]]  # each job's turn and record
+    put_aside: set[str]
+    allowance: Allowance | None
+    waits: list[float]
 
 
 class Claimer:
@@ -38,116 +47,122 @@ class Claimer:
         self,
         context: Context,
         state: WorkerState,
-        tasks: Mapping[str, Task[..., Any]],
+        tasks: Callable[[], Mapping[str, Task[..., Any]]],
         options: WorkerOptions,
         name: str,
-        on_jobs: Callable[[], None],
         on_drained: Callable[[], None],
     ) -> None:
         self._context = context
         self._state = state
-        self._tasks = tasks
+        self._find_tasks = tasks
         self._options = options
         self._name = name
-        self._on_jobs = on_jobs
         self._on_drained = on_drained
-        self._task_count = -1
-        self._plan = ClaimPlan()
-        self._next_due: int | None = None
-        self._read_at = self._read_cost = self._reported_at = float("-inf")
+        self._tasks: Mapping[str, Task[..., Any]] | None = None
         self._finishes: deque[tuple[float, int]] = deque([(0.0, 0)])
         self._claim_limit = _LARGEST_CLAIM
+        self._lead = _SHORTEST_LEAD
+        self._reported_at = float("-inf")
         self._reported: set[tuple[str, str | None]] = set()
 
     def run_once(self) -> float:
-        wanted = self._wanted()
-        if wanted <= 0:
+        if (wanted := self._wanted()) <= 0:
             return _POLL
-        fresh, claimed = self._read_heads_if_due(), 0
-        while claimed < wanted and (step := self._plan.next_step(time.monotonic())):
+        if (tasks := self._find_tasks()) is not self._tasks:
+            self._compile(tasks)
+        while self._state.freed:
+            self._heads.note_room(self._state.freed.pop())
+        self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
+        claimed, ends = 0, time.monotonic() + _LONGEST_ROUND
+        while claimed < wanted and (now := time.monotonic()) < ends and (step := self._plan.next_step(now)):
             claimed += self._claim(step, 1 if step.is_suspect else min(wanted - claimed, self._claim_limit))
-        wait = min(_POLL if fresh else 0, self._plan.next_try - time.monotonic())
-        if not claimed and not self._state.claims:
+        idle = not claimed and not self._state.claims
+        if idle:
             self._on_idle()
-            wait = min(wait, _LIMITED_POLL) if self._options.drain else wait
-        if self._next_due is not None:
-            wait = min(wait, max(0.001, (self._next_due - self._context.clock.micros()) / SECOND))
-        return max(0, wait)
+        wait = min(self._plan.next_try, self._heads.next_reading) - time.monotonic()
+        return max(0, min(wait, _SHORT_POLL if idle and self._options.drain else _POLL))
 
     def _wanted(self) -> int:
         state, now = self._state, time.monotonic()
         self._finishes.append((now, state.quick_finishes))
-        while self._finishes[0][0] < now - _HORIZON:
+        # The oldest sample that is kept lies before the horizon only if none lies within it.
+        while len(self._finishes) > 2 and self._finishes[0][0] < now - max(_HORIZON, self._lead):
             self._finishes.popleft()
-        ahead = min(state.quick_finishes - self._finishes[0][1], 2 * _LARGEST_CLAIM)
+        since, finished = self._finishes[0]
+        share = min(1, max(_HORIZON, self._lead) / max(now - since, 1e-9))
+        ahead = min(int((state.quick_finishes - finished) * share), 2 * _LARGEST_CLAIM)
         backlog = max(0, len(state.outbox) - _LARGEST_CLAIM)
-        wanted = self._options.concurrency + ahead - len(state.running) - len(state.waiting) - backlog
-        return min(wanted, _LARGEST_CLAIM) if wanted >= ahead // 2 else 0
+        wanted = self._options.concurrency + ahead - state.in_hand - backlog
+        return min(wanted, _LARGEST_CLAIM) if wanted >= ahead // 2 and not state.holds_too_much else 0
 
-    def _read_heads_if_due(self) -> bool:
-        if self._task_count != len(self._tasks):
-            self._task_count = len(self._tasks)
-            self._queries = ClaimQueries(
-                self._context.db.dialect, self._options.queues, list(self._tasks), self._context.keyring.ids
-            )
-        affordable = max(_CHEAP_READ, (time.monotonic() - self._read_at) * _READ_SHARE)
-        if not self._plan.is_stale and not self._plan.next_try and self._read_cost > affordable:
-            return False
-        database, now = self._context.db, self._context.clock.micros()
-        self._read_heads()
-        if self._next_due is not None and self._next_due <= now and database.write(lambda tx: claims.promote(tx, now)):
-            self._read_heads()
-        return True
-
-    def _read_heads(self) -> None:
-        started, with_suspects = time.monotonic(), not self._state.has_suspect
-        heads, self._next_due = self._context.db.probe(lambda tx: self._queries.read_heads(tx, with_suspects))
-        self._plan.restart((head, 0) for head in heads)
-        self._read_at = time.monotonic()
-        self._read_cost = self._read_at - started
+    def _compile(self, tasks: Mapping[str, Task[..., Any]]) -> None:
+        context, self._plan = self._context, ClaimPlan()
+        self._queries = HeadQueries(context.db.dialect, self._options.queues, list(tasks), context.keyring.ids)
+        self._query = ClaimQuery(context.db.dialect, self._queries.runnable)
+        self._heads = HeadReader(context, self._queries, self._plan, self._options.queues)
+        self._tasks = tasks
 
     def _claim(self, step: Step, limit: int) -> int:
-        clock, head, token, asked = self._context.clock, step.head, secrets.randbits(63), time.monotonic()
-        terms: dict[str, Any] = {
-            "token": token,
-            "worker": self._name,
-            "lease": int(self._options.lease * SECOND) + clock.offset,
-        }
-
-        def work(tx: Tx) -> tuple[list[tuple[int, bytes]], float]:
-            allowance = Allowance(tx, head.queue, limit, clock.offset) if head.limited else None
-            most = allowance.jobs if allowance else limit
-            rows = (
-                self._queries.claim(tx, head.queue, (head.turn, step.last), most, at=clock.micros(), **terms)
-                if most > 0
-                else []
-            )
-            if allowance:
-                allowance.spend(len(rows))
-            return rows, min(_LIMITED_POLL, allowance.seconds_to_next) if allowance else _LIMITED_POLL
-
-        rows, rest = self._context.db.write(work)
+        token, asked = secrets.randbits(63), time.monotonic()
+        try:
+            taken = self._context.db.write(lambda tx: self._take(tx, step, limit, token))
+        except BaseException:
+            self._plan.is_stale = True
+            raise
+        if taken.allowance:
+            self._lead = min(max(_SHORTEST_LEAD, 2 * (time.monotonic() - asked)), self._options.lease / 4, _POLL)
+        self._claim_limit = next_limit(_LARGEST_CLAIM, [line for _, line in taken.rows])
+        self._update_plan(step, limit, taken)
+        rows = (
+            [row for row in taken.rows if id_of_line(row[1]) not in taken.put_aside] if taken.put_aside else taken.rows
+        )
         if rows:
-            claim = Claim(token, self._name, time.monotonic(), asked + self._options.lease, clock)
-            tasks, records = self._tasks, [(turn, decode_record(line)) for turn, line in rows]
-            if step.is_suspect:
-                self._state.suspect_token = token
-            self._state.add(claim, [(turn, RunningJob(r, tasks[r.task], claim)) for turn, r in records])
-            self._on_jobs()
-        lines = [line for _, line in rows]
-        self._claim_limit = next_limit(_LARGEST_CLAIM, lines)
-        if head.limited or not rows:  # another worker may have had the head locked, and give it back
-            self._plan.note_more(step, head.turn, time.monotonic() + rest)
-        elif len(rows) == limit or is_cut_short(lines):
-            self._plan.note_more(step, max(rows)[0])
-        else:
-            self._plan.note_done(step)
+            self._hand_over(step, rows, token, asked, taken)
         return len(rows)
 
+    def _take(self, tx: Tx, step: Step, limit: int, token: int) -> _Taken:
+        clock, head = self._context.clock, step.head
+        allowance = Allowance(tx, head.queue, limit, self._lead, clock.offset) if head.limited else None
+        limit = allowance.jobs if allowance else limit
+        terms = Terms(token, self._name, clock.micros(), int(self._options.lease * SECOND) + clock.offset)
+        rows = self._query.claim(tx, head, step.last, limit, terms) if limit > 0 else []
+        aside: list[str] = []
+        if tx.dialect.concurrent_writers and (keyed := [line for _, line in rows if line.find(b'"unique_key"') > 0]):
+            ids = {record.unique_key: record.id for record in map(decode_record, keyed) if record.unique_key}
+            aside = [ids[key] for key in unique_keys.counted_on(tx, ids)]
+            claims.postpone(tx, aside, terms.at + _KEY_PAUSE)
+        return _Taken(rows, set(aside), allowance, allowance.spend(len(rows) - len(aside)) if allowance else [])
+
+    def _update_plan(self, step: Step, limit: int, taken: _Taken) -> None:
+        rows, allowance, now = taken.rows, taken.allowance, time.monotonic()
+        turn = max(rows)[0] if rows else step.head.turn
+        if allowance and allowance.room is not None and len(rows) >= allowance.room:
+            self._heads.note_full(step.head)
+        elif len(rows) == limit or is_cut_short([line for _, line in rows]):
+            self._plan.note_more(step, turn)
+        elif allowance and len(rows) >= allowance.jobs:
+            self._plan.note_more(step, turn, now + allowance.seconds_to_next)
+        else:
+            self._plan.note_done(step)
+            if not rows and not step.is_suspect:  # another worker may have had them locked, and give them back
+                self._heads.look_again_by(now + _SHORT_POLL)
+
+    def _hand_over(self, step: Step, rows: list[tuple[int, bytes]], token: int, asked: float, taken: _Taken) -> None:
+        tasks, now = self._tasks or {}, time.monotonic()
+        claim = Claim(
+            token, self._name, self._context.clock, now + max(taken.waits, default=0), asked + self._options.lease
+        )
+        claim.size = sum([len(line) for _, line in rows])
+        claim.limited_queue = step.head.queue if taken.allowance and taken.allowance.room is not None else None
+        if step.is_suspect:
+            self._state.suspect_token = token
+        records = [(turn, decode_record(line)) for turn, line in rows]
+        jobs = [(turn, RunningJob(record, tasks[record.task], claim)) for turn, record in records]
+        self._state.add(claim, jobs, [now + wait for wait in taken.waits])
+
     def _on_idle(self) -> None:
-        database, drained = self._context.db, False
-        if self._options.drain:
-            drained = not database.probe(lambda tx: self._queries.any_left(tx, self._context.clock.micros()))
+        database, now = self._context.db, self._context.clock.micros()
+        drained = self._options.drain and not database.probe(lambda tx: self._queries.any_left(tx, now))
         if drained or time.monotonic() - self._reported_at > _REPORT_INTERVAL:
             self._reported_at = time.monotonic()
             self._report_unrunnable()
@@ -156,8 +171,9 @@ class Claimer:
 
     def _report_unrunnable(self) -> None:
         for task, key_id in self._context.db.probe(self._queries.unrunnable):
-            if (task, key_id) not in self._reported:
-                self._reported.add((task, key_id))
-                lacks = f"have the encryption key {key_id!r}" if task in self._tasks else "know that task"
-                message = f"Jobs of {task} are left waiting, because worker {self._name} does not {lacks}."
-                self._context.log.note(logging.WARNING, "worker", message)
+            if (task, key_id) in self._reported:
+                continue
+            self._reported.add((task, key_id))
+            lacks = f"have the encryption key {key_id!r}" if task in (self._tasks or ()) else "know that task"
+            message = f"Jobs of {task} are left waiting, because worker {self._name} does not {lacks}."
+            self._context.log.note(logging.WARNING, "worker", message)

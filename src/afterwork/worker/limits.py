@@ -5,31 +5,39 @@ from afterwork.model.instants import SECOND
 from afterwork.store import claims, queues
 from afterwork.store.transaction import Tx
 
-# A rate limit lets a late worker catch up by this many microseconds, and no more.
-_RATE_SLACK = 20_000
-_SHORTEST_WAIT = 0.002
+_SHORTEST_WAIT = 0.005
 
 
 class Allowance:
-    """Holds the queue's lock until the transaction ends, so that workers take turns."""
+    """Holds the queue's lock until the transaction ends, so that workers take turns.
 
-    def __init__(self, tx: Tx, queue: str, wanted: int, clock_offset: int) -> None:
-        self._tx, self._queue = tx, queue
-        controls = queues.lock(tx, queue)
-        now = controls.now + clock_offset
+    A rate hands out start times, up to `lead` seconds ahead, so that a distant database does not lower it.
+    """
+
+    def __init__(self, tx: Tx, queue: str, wanted: int, lead: float, clock_offset: int) -> None:
+        self._tx, self._queue, self._lead = tx, queue, int(lead * SECOND)
+        self._interval = self._now = self._start = self.jobs = 0
+        self.room: int | None = None  # under the concurrency limit
+        if (controls := queues.try_lock(tx, queue)) is None:
+            return
         self.jobs = wanted
-        self.seconds_to_next = float("inf")
         if controls.concurrency:
-            self.jobs = min(self.jobs, controls.concurrency - claims.claimed_in(tx, queue))
-        self._interval = parse_rate(controls.rate).interval if controls.rate else 0
-        self._start: int = controls.next_start or 0
-        if self._interval:
-            if now - self._start > _RATE_SLACK:
-                self._start = now if self._interval > _RATE_SLACK else now - _RATE_SLACK
-            self.jobs = min(self.jobs, (now - self._start) // self._interval + 1)
-            wait = self._start - now if self._start > now else self._interval
-            self.seconds_to_next = max(_SHORTEST_WAIT, wait / SECOND)
+            self.room = controls.concurrency - claims.claimed_in(tx, queue)
+            self.jobs = min(self.jobs, self.room)
+        if controls.rate:
+            self._interval, self._now = parse_rate(controls.rate).interval, controls.now + clock_offset
+            self._start = max(controls.next_start or 0, self._now)
+            self.jobs = min(self.jobs, (self._now + self._lead - self._start) // self._interval + 1)
 
-    def spend(self, jobs: int) -> None:
-        if self._interval and jobs:
-            queues.set_next_start(self._tx, self._queue, self._start + jobs * self._interval)
+    def spend(self, jobs: int) -> list[float]:
+        """Returns the seconds from now at which each job may start, if the queue has a rate."""
+        if not (self._interval and jobs):
+            return []
+        waits = [(self._start + place * self._interval - self._now) / SECOND for place in range(jobs)]
+        self._start += jobs * self._interval
+        queues.set_next_start(self._tx, self._queue, self._start)
+        return waits
+
+    @property
+    def seconds_to_next(self) -> float:
+        return max(_SHORTEST_WAIT, (self._start - self._now - self._lead) / SECOND)

@@ -5,13 +5,17 @@ from typing import Annotated, Any, ClassVar
 from afterwork.model.durations import parse_duration, parse_seconds
 from afterwork.model.errors import InvalidInput
 from afterwork.model.keys import Key, Keys
-from afterwork.model.text import between, check_bool, check_queue, one_of
+from afterwork.model.text import between, check_bool, check_new_queue, one_of
 
 ROLES = ("full", "coordinator", "executor")
 
 
 def _queues(names: Any, _key: str) -> tuple[str, ...]:
-    return tuple(map(check_queue, [names] if isinstance(names, str) else names or ()))
+    listed = tuple(map(check_new_queue, [names] if isinstance(names, str) else names or ()))
+    for name in listed:
+        if "," in name:
+            raise InvalidInput(f"Give a worker's queues one by one, not as {name!r}.")
+    return listed
 
 
 def _lease(value: object, name: str) -> float:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -10,9 +9,11 @@ from uuid import UUID
 
 import msgspec
 
+from afterwork.context.current import current
+from afterwork.model.clock import Clock
 from afterwork.model.errors import Conflict
 from afterwork.model.ids import as_uuid
-from afterwork.model.instants import Clock, to_datetime
+from afterwork.model.instants import to_datetime
 from afterwork.model.job import Job, Outcome
 from afterwork.model.record import LogRecord, Record, to_job
 from afterwork.model.text import storable
@@ -28,10 +29,12 @@ _LINE_OVERHEAD = 50
 class Claim:
     token: int
     worker: str
-    received: float  # on the monotonic clock, like the next
-    lease_ends: float
     clock: Clock
-    jobs: dict[str, "RunningJob"] = field(default_factory=dict)
+    received: float = 0  # on the monotonic clock, like the next
+    lease_ends: float = 0  # at first; each job's is then renewed by itself
+    size: int = 0  # of its records, in bytes
+    limited_queue: str | None = None  # if its jobs count against a concurrency limit
+    jobs: dict[str, "RunningJob"] = field(default_factory=dict)  # whose outcomes are not written yet
 
 
 class RunningJob:
@@ -40,14 +43,16 @@ class RunningJob:
     # Defaults on the class, because a worker makes tens of thousands of these a second.
     stop_reason: Outcome | None = None
     interrupt: Callable[["RunningJob"], object] | None = None
-    forward_log: Callable[[LogRecord], object] | None = None
+    force: Callable[["RunningJob"], object] | None = None  # for a job that `interrupt` only asks
+    runner: Any = None  # its asyncio task
     logs: list[LogRecord] | None = None
-    _log_size = 0
+    log_size = 0
 
     def __init__(self, record: Record, definition: Task[..., Any], claim: Claim) -> None:
         self.stored = self.record = record  # `record` is decrypted before the attempt
         self.definition = definition
         self.claim = claim
+        self.lease_ends = claim.lease_ends
 
     @property
     def id(self) -> UUID:
@@ -83,6 +88,10 @@ class RunningJob:
         return list(self.record.tags)
 
     @property
+    def parent_id(self) -> UUID | None:
+        return as_uuid(self.record.parent_id) if self.record.parent_id else None
+
+    @property
     def payload(self) -> Any:
         return msgspec.json.decode(self.record.payload)
 
@@ -95,6 +104,10 @@ class RunningJob:
     def should_stop(self) -> bool:
         """True once the job was cancelled, its lease was lost, or its worker must exit."""
         return self.stop_reason is not None
+
+    @property
+    def must_run_alone(self) -> bool:
+        return bool(self.stored.unique_key or self.claim.limited_queue)
 
     def snapshot(self) -> Job:
         """The job as it was before this attempt."""
@@ -111,25 +124,19 @@ class RunningJob:
                 interrupt(self)
 
     def keep_log(self, line: LogRecord) -> None:
-        if self._log_size > MAX_LOG_CHARACTERS:
+        if self.log_size > MAX_LOG_CHARACTERS:
             return
-        self._log_size += len(line.message) + _LINE_OVERHEAD
-        if self.forward_log:
-            self.forward_log(line)
-            return
-        if self._log_size > MAX_LOG_CHARACTERS:
+        self.log_size += len(line.message) + _LINE_OVERHEAD
+        if self.log_size > MAX_LOG_CHARACTERS:
             line = LogRecord(line.at, "warning", "afterwork", "Further lines are over the limit, and left out.")
         if self.logs is None:
             self.logs = []
         self.logs.append(line)
 
 
-current: ContextVar[RunningJob] = ContextVar("afterwork_job")
-
-
 def current_job() -> RunningJob:
     try:
-        return current.get()
+        return current.get()  # type: ignore[no-any-return]
     except LookupError:
         raise Conflict("current_job() works only inside a task that a worker runs.") from None
 

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -14,6 +15,7 @@ _handled = False
 def handled_here() -> Iterator[None]:
     """Without this, a task's `Process.terminate()` would spare that process, and reach the worker's loop."""
     global _handled
+    _watch_forks()
     _handled = True
     try:
         yield
@@ -30,4 +32,6 @@ def _restore_defaults() -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-os.register_at_fork(after_in_child=_restore_defaults)
+@cache
+def _watch_forks() -> None:
+    os.register_at_fork(after_in_child=_restore_defaults)

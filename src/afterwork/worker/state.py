@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,41 +10,92 @@ from collections.abc import Callable
 from afterwork.queue.lifecycle import Release
 from afterwork.worker.running_job import Claim, RunningJob
 
+# The most bytes of claimed records, and again of outcomes that wait to be written.
+_MOST_BYTES = 64 << 20
+
+_Entry = tuple[int, int, RunningJob]  # its turn, and its place among equals
+
+
+def _nothing() -> None:
+    pass
+
 
 class WorkerState:
     """Shared by all of a worker's threads without a lock: each step is one atomic operation."""
 
     def __init__(self) -> None:
         self.claims: dict[int, Claim] = {}
-        self.waiting: list[tuple[int, int, RunningJob]] = []  # a heap, so that an urgent job goes first
+        self.waiting: list[_Entry] = []  # a heap, so that an urgent job goes first
+        self.paced: list[tuple[float, _Entry]] = []  # a heap, by when a rate lets each start
         self.running: set[RunningJob] = set()
         self.outbox: deque[Release] = deque()
         self.suspect_token: int | None = None
         self.quick_finishes = 0
-        self.on_outcome: Callable[[], None] = lambda: None
+        self.freed: set[str] = set()  # queues with a concurrency limit, in which a job has ended
+        self.closing = False
+        self.on_jobs: Callable[[], None] = _nothing
+        self.on_paced = self.on_outcome = self.on_jobs
         self._arrivals = itertools.count()
+        self._bulky: dict[tuple[int, str], int] = {}
+        self._bulky_bytes = 0
+        self._bulky_lock = threading.Lock()
 
-    def add(self, claim: Claim, jobs: list[tuple[int, RunningJob]]) -> None:
+    @property
+    def in_hand(self) -> int:
+        return len(self.running) + len(self.waiting) + len(self.paced)
+
+    @property
+    def holds_too_much(self) -> bool:
+        spare = self.waiting or self.outbox
+        claimed = sum([claim.size for claim in list(self.claims.values())]) if spare else 0
+        return max(claimed, self._bulky_bytes) > _MOST_BYTES
+
+    def add(self, claim: Claim, jobs: list[tuple[int, RunningJob]], starts: list[float]) -> None:
         claim.jobs.update({job.record.id: job for _, job in jobs})
         self.claims[claim.token] = claim
-        for (turn, job), arrival in zip(jobs, self._arrivals, strict=False):
-            heapq.heappush(self.waiting, (turn, arrival, job))
+        entries = [(turn, arrival, job) for (turn, job), arrival in zip(jobs, self._arrivals, strict=False)]
+        if starts:
+            for paced in zip(starts, sorted(entries), strict=True):
+                heapq.heappush(self.paced, paced)
+        else:
+            for entry in entries:
+                heapq.heappush(self.waiting, entry)
+        if self.closing:
+            self.give_back_waiting()
+        (self.on_paced if starts else self.on_jobs)()
+
+    def admit_paced(self, now: float) -> float:
+        """Lets those start whose time has come, and returns the time of the next."""
+        try:
+            while self.paced[0][0] <= now:
+                heapq.heappush(self.waiting, heapq.heappop(self.paced)[1])
+            return self.paced[0][0]
+        except IndexError:
+            return float("inf")
 
     def next_job(self) -> RunningJob | None:
         try:
-            while True:
+            while self._bulky_bytes <= _MOST_BYTES:
                 job = heapq.heappop(self.waiting)[2]
-                if job.stop_reason is None and time.monotonic() < job.claim.lease_ends:
+                if job.stop_reason is None and time.monotonic() < job.lease_ends and not self.closing:
                     self.running.add(job)
                     return job
                 self.give_back(job)
         except IndexError:
-            return None
+            pass
+        return None
+
+    def note_bulky(self, job: RunningJob, size: int) -> None:
+        with self._bulky_lock:
+            self._bulky[job.claim.token, job.stored.id] = size
+            self._bulky_bytes += size
 
     def give_back(self, job: RunningJob) -> None:
         self.finish(job, Release(job.claim.token, job.stored, "unstarted"))
 
     def give_back_waiting(self, received_before: float = float("inf")) -> None:
+        if self.closing:
+            self.admit_paced(float("inf"))
         if not any(job.claim.received < received_before for _, _, job in self.waiting.copy()):
             return
         kept = []
@@ -63,14 +115,15 @@ class WorkerState:
         self.outbox.append(release)
         self.on_outcome()
 
-    def abandon(self, job: RunningJob) -> None:
-        """Stops renewing a job's lease, and so leaves it to a rescuer."""
-        self.running.discard(job)
-        self.forget(job.claim.token, job.stored.id)
-
     def forget(self, token: int, job_id: str) -> None:
+        """The job's lease is renewed no more."""
+        if self._bulky:
+            with self._bulky_lock:
+                self._bulky_bytes -= self._bulky.pop((token, job_id), 0)
         if claim := self.claims.get(token):
             claim.jobs.pop(job_id, None)
+            if claim.limited_queue:
+                self.freed.add(claim.limited_queue)
             if not claim.jobs:
                 self.claims.pop(token, None)
 

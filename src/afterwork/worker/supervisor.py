@@ -1,113 +1,141 @@
-"""Runs a worker as the main work of a process, or several under a supervisor."""
+"""Runs several workers in processes of their own, and starts another for each that dies."""
 
-import asyncio
 import logging
 import multiprocessing
 import os
 import signal
-import threading
+import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
+from typing import Protocol
 
 from afterwork.context.oplog import logger
-from afterwork.model.errors import AfterworkError, DatabaseError, InvalidInput
+from afterwork.model.errors import AfterworkError, DatabaseError
+from afterwork.worker.main import run_worker
 from afterwork.worker.options import WorkerOptions
-from afterwork.worker.signals import STOP_SIGNALS, handled_here
-from afterwork.worker.worker import Parts, Worker, prepare
+from afterwork.worker.parts import Parts
+from afterwork.worker.signals import STOP_SIGNALS
 
 MAX_PROCESSES = 256
+# Tells a command that it was started by a supervisor, and by which.
+SUPERVISOR_VARIABLE = "AFTERWORK_SUPERVISOR"
 
-# A child that dies at once is not restarted in a tight loop.
+# In seconds. A child that dies at once is not restarted in a tight loop.
 _RESTART_PAUSE = 1.0
-_KILL_MARGIN = 10.0
+_KILL_MARGIN = 15.0
+_POLL = 0.05
 
 
-def run_worker(parts: Parts, options: WorkerOptions, supervisor: int | None = None) -> None:
-    """The first SIGTERM or SIGINT drains the worker; a second stops its jobs at once."""
-
-    async def main() -> None:
-        worker, stop = Worker(parts, options), asyncio.Event()
-
-        def on_signal() -> None:
-            # A supervised child may get one signal twice: from the supervisor, and sent to the whole group.
-            if stop.is_set() and supervisor is None:
-                worker.hurry()
-            stop.set()
-
-        async def orphaned() -> None:
-            while os.getppid() == supervisor:
-                await asyncio.sleep(0.5)
-
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                asyncio.get_running_loop().add_signal_handler(number, on_signal)
-        async with worker:
-            ends = [stop.wait(), worker.ended.wait(), *([orphaned()] if supervisor else [])]
-            await asyncio.wait(map(asyncio.ensure_future, ends), return_when=asyncio.FIRST_COMPLETED)
-        if worker.outdated:
-            raise worker.outdated
-
-    if not _loop_is_running():
-        with handled_here():
-            return asyncio.run(main())
-    if not options.drain:
-        raise InvalidInput("Inside a running event loop, use `async with app.worker():`, or give drain=True.")
-    with ThreadPoolExecutor(1) as thread:  # as in a notebook
-        thread.submit(asyncio.run, main()).result()
+class _Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+    def poll(self) -> int | None: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
 
 
-def _loop_is_running() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+class Supervisor:
+    def __init__(
+        self,
+        parts: Parts,
+        options: WorkerOptions,
+        processes: int,
+        command: Sequence[str] | None = None,
+        has_changed: Callable[[], bool] | None = None,
+    ) -> None:
+        """With a `command`, each worker is a fresh program, whose imports start the threads that a fork would lack."""
+        self._parts, self._options, self._processes = parts, options, processes
+        self._command, self._has_changed = command, has_changed
+        self._children: list[_Process] = []
+        self._signals = 0
 
+    def run(self) -> None:
+        self._parts.require_posix()
+        self._parts.prepare(self._options)
+        self._parts.context.log.flush()
+        self._parts.context.db.close()
+        previous = [signal.signal(number, self._on_signal) for number in STOP_SIGNALS]
+        try:
+            self._watch()
+        finally:
+            self._stop_children()
+            for number, handler in zip(STOP_SIGNALS, previous, strict=True):
+                signal.signal(number, handler)
 
-def supervise(parts: Parts, options: WorkerOptions, processes: int) -> None:
-    prepare(parts, options)
-    parts.context.log.flush()
-    forks, supervisor = multiprocessing.get_context("fork"), os.getpid()
-    children: list[BaseProcess] = []
-    restarts = [0.0] * processes
-    stopping: list[float] = []
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1
 
-    def work() -> None:
+    def _watch(self) -> None:
+        starts = [0.0] * self._processes
+        while (self._children or starts or self._has_changed) and not self._signals:
+            while starts and starts[0] <= time.monotonic():
+                starts.pop(0)
+                self._children.append(self._start())
+            time.sleep(_POLL)
+            if self._has_changed and self._has_changed():
+                logger.info("The source has changed, so the worker restarts.")
+                self._stop_children()
+                starts = [0.0] * self._processes
+            for child in [child for child in self._children if child.poll() is not None]:
+                self._children.remove(child)
+                if (child.poll() or not self._options.drain) and not self._signals:
+                    starts += self._after_death(child)
+            self._reap_orphans()
+
+    def _after_death(self, child: _Process) -> list[float]:
+        with suppress(DatabaseError):
+            self._parts.context.db.check_version()  # a release that is too old would only stop again
+        then = "starts again when the source changes" if self._has_changed else "is restarted"
+        message = f"Worker process {child.pid} ended with code {child.poll()}, and {then}."
+        self._parts.context.log.write(logging.ERROR, "worker", message)
+        return [] if self._has_changed else [time.monotonic() + _RESTART_PAUSE]
+
+    def _start(self) -> _Process:
+        if self._command:
+            return subprocess.Popen(self._command, env=os.environ | {SUPERVISOR_VARIABLE: str(os.getpid())})
+        for step in self._parts.forks.before_fork:
+            step()
+        return _Forked(self._work)
+
+    def _work(self) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         try:
-            run_worker(parts, options, supervisor)
+            run_worker(self._parts, self._options, os.getppid())
         except AfterworkError as error:
             logger.error("%s", error)
             raise SystemExit(1) from None
 
-    previous = [signal.signal(number, lambda *_: stopping.append(time.monotonic())) for number in STOP_SIGNALS]
-    try:
-        while (children or restarts) and not stopping:
-            while restarts and restarts[0] <= time.monotonic():
-                restarts.pop(0)
-                children.append(forks.Process(target=work))
-                children[-1].start()
-            wait([child.sentinel for child in children], 0.1)
-            for child in [child for child in children if not child.is_alive()]:
-                children.remove(child)
-                if child.exitcode or not options.drain:
-                    with suppress(DatabaseError):
-                        parts.context.db.check_version()  # a release that is too old would only stop again
-                    message = f"Worker process {child.pid} ended with code {child.exitcode}, and is restarted."
-                    parts.context.log.write(logging.ERROR, "worker", message)
-                    restarts.append(time.monotonic() + _RESTART_PAUSE)
-    finally:
-        deadline = time.monotonic() + options.shutdown_timeout + _KILL_MARGIN
+    def _reap_orphans(self) -> None:
+        """As process 1 of a container, it inherits whatever a task's commands leave behind."""
+        with suppress(ChildProcessError):
+            while os.getpid() == 1 and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                if any(child.pid == ended.si_pid for child in self._children):
+                    return
+                os.waitpid(ended.si_pid, 0)
+
+    def _stop_children(self) -> None:
+        children, self._children = self._children, []
+        deadline = time.monotonic() + self._options.shutdown_timeout + _KILL_MARGIN
         for child in children:
             child.terminate()
-        while any(child.is_alive() for child in children) and time.monotonic() < deadline and len(stopping) < 2:
-            time.sleep(0.02)
-        for child in children:
-            child.kill()
-            child.join()
-        for number, handler in zip(STOP_SIGNALS, previous, strict=True):
-            signal.signal(number, handler)
+        while children := [child for child in children if child.poll() is None]:
+            for child in children if time.monotonic() > deadline else ():
+                child.kill()
+            if self._signals > 1:
+                self._signals, deadline = 1, min(deadline, time.monotonic() + _KILL_MARGIN)
+                for child in children:
+                    os.kill(child.pid, signal.SIGQUIT)  # to a worker under a supervisor, this is the second signal
+            time.sleep(_POLL)
+
+
+class _Forked:
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._process = process = multiprocessing.get_context("fork").Process(target=work)
+        process.start()
+        assert process.pid
+        self.pid, self.terminate, self.kill = process.pid, process.terminate, process.kill
+
+    def poll(self) -> int | None:
+        return self._process.exitcode

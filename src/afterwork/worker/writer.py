@@ -2,14 +2,12 @@
 
 import logging
 import threading
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from afterwork.context import Context
-from afterwork.model.errors import DatabaseError, DatabaseTimeout, RowRefused
+from afterwork.model.errors import DatabaseError, RowRefused
 from afterwork.model.instants import to_datetime
 from afterwork.model.record import NULL, Record
 from afterwork.queue.lifecycle import Release, end_claims
@@ -18,6 +16,7 @@ from afterwork.worker.state import WorkerState
 
 _LARGEST_BATCH = 2000
 _IDLE = 60.0
+_LOCKED_PAUSE = 0.05
 
 
 class Writer:
@@ -26,36 +25,36 @@ class Writer:
         self._state = state
         self._on_room = on_room
         self._unwritten: list[Sequence[Release]] = []
-        self._tally: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0])
+        self._locked: list[Release] = []
+        self._tally = activity.Tally()
         self._tally_lock = threading.Lock()
 
     def run_once(self) -> float:
         outbox = self._state.outbox
         if not self._unwritten:
-            if not outbox:
+            if not (outbox or self._locked):
                 return _IDLE
-            self._unwritten.append([outbox.popleft() for _ in range(min(len(outbox), _LARGEST_BATCH))])
+            fresh = [outbox.popleft() for _ in range(min(len(outbox), _LARGEST_BATCH))]
+            self._unwritten, self._locked = [batch for batch in (self._locked, fresh) if batch], []
             self._on_room()
         # A batch stays on the stack through an outage. Writing it twice is harmless: its tokens are spent.
         while self._unwritten:
             batch = self._unwritten[-1]
             try:
-                refused = end_claims(self._context.db, batch)
-            except (RowRefused, DatabaseTimeout) as error:
-                if len(batch) == 1 and isinstance(error, DatabaseTimeout):
-                    raise
+                refused, locked = end_claims(self._context.db, batch)
+            except RowRefused as error:
                 self._unwritten[-1:] = self._narrow_down(batch, error)
             else:
                 self._unwritten.pop()
-                self._account(batch, refused)
+                self._locked += locked
+                self._account(_without(batch, locked), refused)
         self._on_room()
-        return 0 if outbox else _IDLE
+        return 0 if outbox else _LOCKED_PAUSE if self._locked else _IDLE
 
     def flush_activity(self) -> None:
         with self._tally_lock:
-            tally = dict(self._tally)
-            self._tally.clear()
-        if tally:
+            tally, self._tally = self._tally, activity.Tally()
+        if tally.counts:
             self._context.db.write(lambda tx: activity.add(tx, tally, self._context.clock.micros()))
 
     def _narrow_down(self, batch: Sequence[Release], error: DatabaseError) -> list[Sequence[Release]]:
@@ -78,20 +77,15 @@ class Writer:
         return keyring.encrypt(record) if stored.key_id else record
 
     def _account(self, batch: Sequence[Release], refused: Sequence[Release]) -> None:
-        dropped = {release.record.id for release in refused}
+        for record in [release.record for release in refused if release.kind == "ran"]:
+            message = f"An outcome of job {record.id} was dropped, because its claim had ended."
+            self._context.log.note(logging.WARNING, "job", message, record.id)
+        ran = [release.record for release in _without(batch, refused) if release.kind == "ran"]
         with self._tally_lock:
-            for record in [release.record for release in batch if release.kind == "ran"]:
-                attempt = record.attempts[-1]
-                if dropped and record.id in dropped:
-                    message = f"An outcome of job {record.id} was dropped, because its claim had ended."
-                    self._context.log.note(logging.WARNING, "job", message, record.id)
-                    continue
-                took = (attempt.finished_at or 0) - attempt.started_at
-                counts = self._tally[record.queue, attempt.outcome, bisect_left(activity.BUCKETS, took)]
-                counts[0] += 1
-                counts[1] += took
-                if attempt.outcome != "completed":
-                    self._log_failure(record)
+            self._tally.count(ran)
+        for record in ran:
+            if record.status != "completed" and record.attempts[-1].outcome != "snoozed":
+                self._log_failure(record)
         forget = self._state.forget
         for release in batch:
             forget(release.token, release.record.id)
@@ -107,3 +101,8 @@ class Writer:
             now += f", due {to_datetime(record.run_at):%F %T} UTC"
         what = f"attempt {attempt.number} {attempt.outcome.replace('_', ' ')}{how}; now {now}"
         self._context.log.note(level, "job", f"Job {record.id} ({record.task}): {what}.", record.id)
+
+
+def _without(batch: Sequence[Release], others: Sequence[Release]) -> Sequence[Release]:
+    left_out = set(map(id, others))
+    return [release for release in batch if id(release) not in left_out] if others else batch

@@ -40,6 +40,7 @@ COLUMNS = {
     "trace": "json",
     "schedule": "json",
     "afterwork_format": "int",
+    "parent_id": "text",
     "extra": "json",
 }
 _SAME_IN_RECORD = [name for name, kind in COLUMNS.items() if name in Record.__struct_fields__ and kind != "json"]

@@ -6,8 +6,8 @@ from contextlib import suppress
 from afterwork.archive.tiers.base import Tier
 from afterwork.context import Context
 from afterwork.model.errors import SegmentDamaged
-from afterwork.model.ids import derived_id
-from afterwork.model.instants import DAY, Clock, month_of
+from afterwork.model.ids import id_from_ago
+from afterwork.model.instants import DAY, SECOND, month_of
 from afterwork.model.segment import BATCH_BYTES, Segment
 from afterwork.store import catalog
 
@@ -36,7 +36,7 @@ def objects_to_move(context: Context, source: str, target: Tier, until: int) -> 
 
 
 def objects_to_merge(context: Context, tier: str) -> Iterator[Groups]:
-    recent = derived_id(Clock().micros() - _MERGE_WINDOW, "")
+    recent = id_from_ago(_MERGE_WINDOW / SECOND)
     small = catalog.headers(context.db, tier=tier, smaller_than=(_SMALL_JOBS, _SMALL_BYTES), after=recent)
     return ([group] for group in merge_small(context, list(small)) if len(group) > 1)
 

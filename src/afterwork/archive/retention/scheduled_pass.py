@@ -25,7 +25,7 @@ from afterwork.model.errors import AfterworkError, DatabaseUnavailable, SegmentM
 from afterwork.model.filter import Filter
 from afterwork.model.instants import DAY, span, to_datetime
 from afterwork.model.results import LastPass, PassResult
-from afterwork.store import activity, catalog, finished, logs, meta
+from afterwork.store import activity, catalog, finished, logs, meta, unique_keys
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -220,6 +220,7 @@ class _Pass:
     def _prune(self) -> None:
         database, kept = self._context.db, self._context.settings.passes.log_retention
         database.write(lambda tx: activity.prune(tx, self._now - _ACTIVITY_KEPT))
+        unique_keys.prune(database)
         while kept is not None and not self._should_stop():
             deleted = database.write(lambda tx: logs.delete_some(tx, self._now - span(kept), _LOG_BATCH))
             self._result.logs_deleted += deleted

@@ -4,7 +4,6 @@ from typing import Any
 
 import django
 from django.apps import apps as _installed
-from django.db import connections as _connections
 
 from afterwork.app import App
 from afterwork.contrib.django.backend import AfterworkBackend
@@ -18,7 +17,6 @@ def get_app(alias: str | None = None) -> App:
     """The App behind an entry of TASKS, by default the first that uses Afterwork. Sets Django up if need be."""
     if not _installed.loading:
         django.setup()
-        _connections.close_all()  # the worker may fork next
     return bridge_of(choose_alias(alias)).app
 
 

@@ -8,7 +8,7 @@ from django.core.signals import setting_changed
 from django.db import connections
 
 from afterwork.app import App
-from afterwork.contrib.django.connections import around_sync_job
+from afterwork.contrib.django.connections import around_sync_job, close_before_fork
 from afterwork.contrib.django.databases import is_in_memory, url_of
 from afterwork.contrib.django.discovery import declared, discover
 from afterwork.contrib.django.options import BackendOptions
@@ -23,6 +23,7 @@ class Bridge:
         self._name, self._url = self.connection.settings_dict["NAME"], url_of(self.connection)
         self._app = App(self._url, settings=self.options.app_settings)
         self._app.around_job(around_sync_job)
+        self._app.parts.forks.before_fork.append(close_before_fork)
         self._registered: set[str] = set()
         self._discovered = False
         self._lock = threading.Lock()

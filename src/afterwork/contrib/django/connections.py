@@ -7,7 +7,6 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from afterwork.contrib.django.forking import sqlite_gate
 from afterwork.worker.running_job import RunningJob
 
 
@@ -31,14 +30,19 @@ async def around_async_job() -> AsyncIterator[None]:
 def _tended(*, thread_lives_on: bool) -> Iterator[None]:
     # A transaction that is open already belongs to a test that runs jobs inline.
     own: list[Any] = [connection for connection in connections.all() if not connection.in_atomic_block]
-    with sqlite_gate.job() if any(connection.vendor == "sqlite" for connection in own) else nullcontext():
+    for connection in own:
+        connection.close_if_unusable_or_obsolete()
+    try:
+        yield
+    finally:
         for connection in own:
-            connection.close_if_unusable_or_obsolete()
-        try:
-            yield
-        finally:
-            for connection in own:
-                if thread_lives_on and connection.vendor != "sqlite":
-                    connection.close_if_unusable_or_obsolete()
-                else:
-                    connection.close()
+            connection.close_if_unusable_or_obsolete() if thread_lives_on else connection.close()
+
+
+def close_before_fork() -> None:
+    """As before any fork in a Django program. Django opens new connections and pools when it needs them."""
+    for connection in connections.all():
+        if connection.connection is not None and not connection.in_atomic_block:
+            connection.close()
+        if pool := getattr(connection, "_connection_pools", {}).pop(connection.alias, None):
+            pool.close()

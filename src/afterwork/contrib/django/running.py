@@ -17,7 +17,7 @@ from afterwork.contrib.django.results import as_enqueued, to_result
 from afterwork.contrib.django.tasks_api import TaskContext, TaskResult, normalize_json, signals
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import Attempt, Outcome, Status
-from afterwork.queue.backoff import Fail
+from afterwork.queue.backoff import Fail, Snooze
 from afterwork.worker.running_job import current_job
 
 
@@ -86,6 +86,8 @@ class _Attempt:
 
     def _runs_again(self, error: BaseException) -> bool:
         job = self._running
+        if isinstance(error, Snooze) and not job.should_stop:
+            return True
         if job.stop_reason not in (None, Outcome.TIMED_OUT):
             return job.stop_reason != Outcome.CANCELLED
         return (job.is_retryable(error) or job.should_stop) and not job.is_last_attempt

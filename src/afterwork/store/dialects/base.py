@@ -74,9 +74,6 @@ class Dialect(ABC):
     def exists(self) -> bool:
         return True
 
-    def read_clock(self, session: Session) -> int:
-        return int(session.scalar(select(self.now)))
-
     def cause(self, error: Exception) -> str:
         # Later lines may quote a row.
         return str(error).partition("\n")[0]

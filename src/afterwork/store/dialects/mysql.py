@@ -28,7 +28,7 @@ from afterwork.store.dialects.mysql_options import driver_arguments, read_option
 from afterwork.store.session import Params, Session
 
 _STATEMENT_BYTES = 1 << 20
-_SHORTEST_HOP, _LONGEST_HOP = 256, 50_000
+_SHORTEST_HOP, _LONGEST_HOP = 64, 50_000
 _READ_ONLY = (1290, 1792, 1836)
 _ERRORS: dict[int, type[AfterworkError]] = {
     1213: DatabaseBusy,

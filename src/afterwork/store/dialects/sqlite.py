@@ -115,9 +115,6 @@ class SQLite(Dialect):
     def exists(self) -> bool:
         return os.path.exists(str(self.url.database))
 
-    def read_clock(self, session: Session) -> int:
-        return time.time_ns() // 1000  # the same clock as SQLite's, which stops at milliseconds
-
     def connect_args(self) -> dict[str, Any]:
         return {"timeout": LOCK_WAIT}
 

@@ -1,4 +1,4 @@
-"""Takes the tables of release 0.1.0 to version 2. It reads and rewrites no row."""
+"""Takes the tables of release 0.1.0 to version 2. It reads no finished or archived job."""
 
 from sqlalchemy import text
 
@@ -14,9 +14,36 @@ _RENAMED = (
     ("segments", "tag_sieve", "tag_bloom"),
     ("segments", "value_sieve", "value_bloom"),
 )
+_ADDED = (
+    ("jobs", "interrupted_at", "BIGINT"),
+    ("jobs", "waits_for", "VARCHAR(32)"),
+    ("queues", "configured_concurrency", "INTEGER"),
+    ("queues", "configured_rate", "VARCHAR(32)"),
+    ("schedules", "fired_at", "BIGINT"),
+    ("schedules", "last_tick", "BIGINT"),
+)
+_UNIQUE_KEYS = {
+    "sqlite": ["CREATE TABLE IF NOT EXISTS afterwork_unique_keys (id VARCHAR(36) NOT NULL PRIMARY KEY)"],
+    "postgresql": [
+        "CREATE TABLE afterwork_unique_keys (id UUID PRIMARY KEY)",
+        "INSERT INTO afterwork_unique_keys SELECT CAST(unique_key AS UUID) FROM afterwork_jobs WHERE unique_key > ''",
+    ],
+    "mysql": [
+        "CREATE TABLE IF NOT EXISTS afterwork_unique_keys "
+        "(id CHAR(36) CHARACTER SET ascii COLLATE ascii_bin PRIMARY KEY) ENGINE=InnoDB",
+        "INSERT IGNORE INTO afterwork_unique_keys SELECT unique_key FROM afterwork_jobs WHERE unique_key > ''",
+        # A unique index locks the gaps beside a key, and so holds up enqueues that have nothing to do with it.
+        "ALTER TABLE afterwork_jobs DROP INDEX afterwork_jobs_unique, ADD INDEX afterwork_jobs_unique (unique_key)",
+    ],
+}
 
 
 def apply(dialect: Dialect, role: str) -> Plan[None]:
     for table, old, new in _RENAMED:
         if (yield dialect.find_column(f"afterwork_{table}", old), None):
             yield text(f"ALTER TABLE afterwork_{table} RENAME COLUMN {old} TO {new}"), None
+    for table, name, kind in _ADDED:
+        if not (yield dialect.find_column(f"afterwork_{table}", name), None):
+            yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {name} {kind}"), None
+    for statement in _UNIQUE_KEYS[dialect.name]:
+        yield text(statement), None

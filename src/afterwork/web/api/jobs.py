@@ -98,6 +98,12 @@ def retry_job(app: Core, user: Caller, id: str) -> Json:
     return Json(app.jobs.retry(id, by=user.name))
 
 
+@routes.post("/api/jobs/{id}/run-now", response_model=Job)
+def run_job_now(app: Core, user: Caller, id: str) -> Json:
+    """Makes a delayed or backing-off job due."""
+    return Json(app.jobs.run_now(id, by=user.name))
+
+
 @routes.post("/api/jobs/{id}/cancel", response_model=Job)
 def cancel_job(app: Core, user: Caller, id: str) -> Json:
     """A waiting job is cancelled at once; a running one when its worker has stopped it."""

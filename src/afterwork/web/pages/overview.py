@@ -56,7 +56,7 @@ def resume(request: Request, app: Core, user: Caller, form: Form) -> Response:
 
 @routes.post("/queues/limits")
 def limit(request: Request, app: Core, user: Caller, queue: str, form: Form) -> Response:
-    app.queues.limit(queue, by=user.name, **read(bodies.Limits, form).given())
+    app.queues.limit(queue, by=user.name, **dict(read(bodies.Limits, form)))
     return go_to(request, "/queues", f"Saved the limits of {queue}.")
 
 

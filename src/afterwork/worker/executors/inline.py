@@ -4,18 +4,20 @@ import asyncio
 import contextvars
 import secrets
 from collections.abc import Coroutine, Generator
+from functools import partial
 from typing import Any
 
 from afterwork.model.instants import DAY
 from afterwork.model.job import Job, Outcome
 from afterwork.model.record import decode_record
 from afterwork.queue.lifecycle import Release, end_claims
-from afterwork.store import claims, schedules
-from afterwork.store.claims import ClaimQueries
+from afterwork.store import claims, heads, schedules
+from afterwork.store.claims import ClaimQuery, Terms
+from afterwork.store.heads import HeadQueries
 from afterwork.store.jobs import LAST_TURN
 from afterwork.worker.attempts import Attempts, Ending
+from afterwork.worker.parts import Parts
 from afterwork.worker.running_job import Claim, RunningJob, capture_logs
-from afterwork.worker.worker import Parts
 
 _NAME = "inline"
 
@@ -24,27 +26,31 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
     """Yields each async call for the caller to await, so that it works with or without a running loop."""
     context, database = parts.context, parts.context.db
     attempts = Attempts(context, parts.hooks)
-    queries = ClaimQueries(database.dialect, [queue] if queue else [], list(parts.tasks), context.keyring.ids)
+    tasks = parts.runnable
+    queries = HeadQueries(database.dialect, [queue] if queue else [], list(tasks), context.keyring.ids)
+    query = ClaimQuery(database.dialect, queries.runnable)
     capture_logs()
     parts.scheduler.store_declared()
-    parts.scheduler.run_once()
+    parts.ticks.fire_due()
     ran: list[Job] = []
     while True:
         now, token = context.clock.micros(), secrets.randbits(63)
         database.write(lambda tx: claims.promote(tx, now))  # noqa: B023
-        heads, _ = database.probe(lambda tx: queries.read_heads(tx, with_suspects=True))
-        if not heads:
+        reading = database.probe(lambda tx: queries.read_all(tx, True, context.clock.offset))
+        if not (found := [*reading.full, *(head for head, _ in reading.heads)]):
             return ran
-        turn, name, _ = min(heads)
-        terms: dict[str, Any] = {"token": token, "worker": _NAME, "at": now, "lease": context.clock.offset + DAY}
-        for _, line in database.write(lambda tx: queries.claim(tx, name, (turn, LAST_TURN), 1, **terms)):  # noqa: B023
+        terms = Terms(token, _NAME, now, context.clock.offset + DAY)
+        for _, line in database.write(partial(query.claim, head=min(found), last=LAST_TURN, limit=1, terms=terms)):
             record = decode_record(line)
-            job = RunningJob(record, parts.tasks[record.task], Claim(token, _NAME, 0, 0, context.clock))
+            job = RunningJob(record, tasks[record.task], Claim(token, _NAME, context.clock))
             job.record = context.keyring.decrypt(record)
             if job.definition.is_async:
                 ending = yield _call_with_timeout(attempts, job)
             else:
                 ending = contextvars.copy_context().run(attempts.call, job)
+            if ending.outcome == "postponed":
+                end_claims(database, [Release(token, record, "postponed", ending.error)])
+                continue
             record = attempts.conclude(job, ending, now, context.clock.micros())
             end_claims(database, [Release(token, record)])
             ran.append(context.keyring.to_job(record))
@@ -52,7 +58,7 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
 
 def next_event(parts: Parts) -> int | None:
     """When the next tick, delay or retry is due."""
-    due = parts.context.db.read(lambda tx: (schedules.next_due(tx, 0), claims.next_due(tx)))
+    due = parts.context.db.read(lambda tx: (schedules.next_due(tx, 0), heads.next_due(tx)))
     return min(filter(None, due), default=None)
 
 

@@ -1,128 +1,133 @@
-"""Runs sync tasks that have a timeout in a child process, because a thread cannot be stopped."""
+"""Runs sync tasks that have a timeout in a child process, because a thread cannot be stopped at any point."""
 
-import contextvars
-import os
-import signal
-import sys
-import threading
+import logging
+import select
 import time
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn
+from contextvars import Context
+from multiprocessing.connection import Connection
+from typing import Any
 
 import msgspec
 
-from afterwork.model.instants import Clock
+from afterwork.context.current import current
 from afterwork.model.job import Outcome
-from afterwork.model.record import LogRecord, decode_record, encode_record
-from afterwork.queue.task import Task
-from afterwork.worker.attempts import Attempts, Ending, stopped
-from afterwork.worker.running_job import Claim, RunningJob
-from afterwork.worker.signals import STOP_SIGNALS, handled_here
+from afterwork.model.record import encode_record
+from afterwork.worker.attempts import Ending, postponed, stopped
+from afterwork.worker.executors.child import OF_THE_JOB, READY, Order
+from afterwork.worker.executors.fork_server import ForkServer
+from afterwork.worker.running_job import RunningJob
 
+# In seconds.
 _CHECK_INTERVAL = 0.05
+_TIME_TO_START = 120.0
 
-_decode_message = msgspec.msgpack.Decoder(LogRecord | Ending).decode
-_forking = threading.Lock()
+_decode_message = msgspec.msgpack.Decoder(dict[str, Any] | Ending).decode
 
 
 class Child:
-    """One slot's process. It is forked, so it knows every task, and is kept until it has to be killed."""
+    """One thread's process. It is kept for later jobs until it has to be killed."""
 
-    def __init__(self, attempts: Attempts, tasks: Mapping[str, Task[..., Any]], clock: Clock) -> None:
-        self._attempts = attempts
-        self._tasks = tasks
-        self._clock = clock
-        self._pid = 0
-        self._known: set[str] = set()
+    def __init__(self, forks: ForkServer) -> None:
+        self._forks = forks
+        self._channel: Connection | None = None
+        self._is_ready = False
 
-    def call(self, job: RunningJob, timeout: float) -> Ending:
-        if self._pid and (job.task not in self._known or self._pipe.poll()):  # idle, it is readable only if dead
-            self.kill()
-        if not self._pid:
-            self._fork(job.worker)
-        deadline = time.monotonic() + timeout
+    def call(self, job: RunningJob) -> Ending:
+        current.set(job)
+        clock, timeout = job.claim.clock, job.definition.options.timeout or 0
         try:
-            self._pipe.send_bytes(b"%d %s" % (self._clock.offset, encode_record(job.record)))
-            while job.stop_reason is None:
-                left = deadline - time.monotonic()
-                if self._pipe.poll(max(0, min(left, _CHECK_INTERVAL))):
-                    message = _decode_message(self._pipe.recv_bytes())
-                    if isinstance(message, Ending):
-                        return message
-                    job.keep_log(message)
-                elif left <= 0:
-                    job.stop(Outcome.TIMED_OUT)
+            channel = self._living_channel() or self._start()
+            if not self._is_ready and (answer := self._answer(job, _TIME_TO_START)) != READY:
+                self._kill()
+                return answer or (stopped(job) if job.stop_reason else postponed("process"))
+            self._is_ready = True
+            channel.send_bytes(
+                msgspec.msgpack.encode(Order(encode_record(job.record), job.worker, clock.base, clock.offset))
+            )
+            if ending := self._answer(job, timeout):
+                return ending
+            job.stop(Outcome.TIMED_OUT)
         except (EOFError, OSError):
-            code = self.kill()
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            code = self._kill()
+            if code is None and not self._is_ready:
+                return postponed("process")
+            how = (
+                "was lost"
+                if code is None
+                else f"was killed by signal {-code}"
+                if code < 0
+                else f"exited with status {code}"
+            )
             return Ending("failed", error=f"The task's process {how}.")
-        self.kill()
+        self._kill()
         return stopped(job)
 
-    def kill(self) -> int:
-        """Ends the child and whatever it started, and returns its exit code once it is gone."""
-        pid, self._pid = self._pid, 0
-        if not pid:
-            return 0
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
-        self._pipe.close()
+    def close(self, patience: float) -> None:
+        if self._channel:
+            with suppress(EOFError, OSError):
+                self._channel.send_bytes(b"")
+                list(self._messages(time.monotonic() + patience, None))
+            self._kill()
+
+    def _start(self) -> Connection:
+        self._is_ready = False
+        channel, self._control = self._forks.spawn()
+        self._channel, self._events = Connection(channel.detach()), select.poll()
+        self._events.register(self._channel, select.POLLIN)
+        self._events.register(self._control, select.POLLIN)
+        return self._channel
+
+    def _living_channel(self) -> Connection | None:
         try:
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        except ChildProcessError:  # the host program reaps children itself
-            return 0
+            if self._channel and self._events.poll(0):
+                list(self._messages(0, None))
+        except (EOFError, OSError):
+            self._kill()
+        return self._channel
 
-    def _fork(self, worker: str) -> None:
-        self._known, parent = set(self._tasks), os.getpid()
-        # One at a time, so that no sibling inherits this child's end of the pipe and hides its death.
-        with _forking, warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
-            self._pipe, childs_end = Pipe()
-            _flush_output()
-            if not (pid := os.fork()):
-                with handled_here():
-                    self._serve(childs_end, parent, worker)
-            childs_end.close()
-            with suppress(ProcessLookupError):
-                os.setpgid(pid, pid)
-            self._pid = pid
+    def _answer(self, job: RunningJob, seconds: float) -> Ending | None:
+        return next(self._messages(time.monotonic() + seconds, job), None)
 
-    def _serve(self, pipe: Connection, parent: int, worker: str) -> NoReturn:
-        try:
-            self._pipe.close()
-            signal.set_wakeup_fd(-1)
-            for number in STOP_SIGNALS:
-                signal.signal(number, lambda *_: None)  # the worker decides; SIG_IGN would outlast an exec
-            threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-            claim, sending = Claim(0, worker, 0, 0, self._clock), threading.Lock()
+    def _messages(self, deadline: float, job: RunningJob | None) -> Iterator[Ending]:
+        """Passes log records on by itself. Raises EOFError once the child is dead."""
+        while self._channel and not (job and job.stop_reason):
+            left = deadline - time.monotonic()
+            ready = dict(self._events.poll(max(0, min(left, _CHECK_INTERVAL)) * 1000))
+            if self._channel.fileno() in ready:
+                message = _decode_message(self._channel.recv_bytes())
+                if isinstance(message, Ending):
+                    yield message
+                elif message.pop(OF_THE_JOB):
+                    _handle(message)
+                else:
+                    Context().run(_handle, message)
+            elif ready:
+                raise EOFError
+            if left <= 0:
+                return
 
-            def send(message: LogRecord | Ending) -> None:
-                with sending:
-                    pipe.send_bytes(msgspec.msgpack.encode(message))
-
-            while True:
-                offset, line = pipe.recv_bytes().split(b" ", 1)
-                self._clock.offset, record = int(offset), decode_record(line)
-                job = RunningJob(record, self._tasks[record.task], claim)
-                job.forward_log = send
-                ending = contextvars.copy_context().run(self._attempts.call, job)
-                _flush_output()
-                send(ending)
-        finally:
-            os._exit(1)
+    def _kill(self) -> int | None:
+        """Ends the child and whatever it started, and returns its exit code once they are gone."""
+        channel, self._channel = self._channel, None
+        if channel is None:
+            return None
+        with channel, self._control:
+            with suppress(OSError):
+                self._control.send(b"x")
+            with suppress(OSError, ValueError):
+                return int(self._control.recv(16))
+        return None
 
 
-def _exit_with_parent(parent: int) -> None:
-    # Otherwise the job would go on beside its own retry.
-    while os.getppid() == parent:
-        time.sleep(0.25)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def _flush_output() -> None:
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
+def _handle(fields: dict[str, Any]) -> None:
+    # Not `callHandlers`, which error trackers patch, and which has already run in the child.
+    record = logging.makeLogRecord(fields)
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger:
+        for handler in logger.handlers:
+            if record.levelno >= handler.level:
+                with suppress(Exception):
+                    handler.handle(record)
+        logger = logger.parent if logger.propagate else None

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from django.core.management.base import BaseCommand
-from django.db import connections
 
 from afterwork.cli import main
 
@@ -19,9 +18,6 @@ class Command(BaseCommand):  # type: ignore[misc]
 
     def handle(self, *args: str, **options: Any) -> None:
         os.environ["AFTERWORK_APP"] = f"afterwork.contrib.django:app:{options['backend']}"
-        for connection in connections.all(initialized_only=True):
-            if not connection.in_atomic_block:
-                connection.close()  # the worker may fork next
         try:
             main(list(args))
         except SystemExit as ending:

@@ -1,0 +1,150 @@
+"""Unique keys: one unfinished job holds each, and a transaction that counts on that job keeps it from starting.
+
+Such a transaction locks the key's row in `unique_keys`, never the job's. So it holds up no lease, outcome or other key.
+SQLite needs no such rows, since its one writer keeps everything from starting.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from sqlalchemy import delete, insert, select, text
+
+from afterwork.model.record import Record, decode_record
+from afterwork.store.database import Database
+from afterwork.store.dialects.base import Dialect
+from afterwork.store.session import Plan
+from afterwork.store.tables import State, jobs, unique_keys
+from afterwork.store.transaction import Tx
+
+Named = dict[str, Any]  # a row of `jobs`
+Holders = dict[str, Record]  # by digest
+
+_HOLDERS = select(jobs.c.unique_key, jobs.c.record, jobs.c.state)
+_PRUNE_BATCH = 1000
+
+
+def digest(unique_key: str) -> str:
+    return hashlib.sha256(unique_key.encode()).hexdigest()[:32]
+
+
+def add_plan(dialect: Dialect, rows: Sequence[Named], ours: Database | None) -> Plan[Holders]:
+    """Adds the first row of each free key, and returns who holds each key. On a caller's connection, give `ours`."""
+    # In key order, so that two batches cannot deadlock.
+    first = {row["unique_key"]: row for row in reversed(rows)}
+    waiting = dict(sorted(first.items()))
+    if dialect.name == "mysql":
+        return (yield from _add_under_locks(dialect, waiting, ours))
+    holders: Holders = {}
+    while waiting:
+        yield from _share_locks(dialect, list(waiting))
+        yield dialect.upsert(jobs), list(waiting.values())
+        found = yield _HOLDERS.where(jobs.c.unique_key.in_(waiting)), None
+        # An old snapshot may still show an earlier holder, beside the row that was just added.
+        holders |= _decode(sorted(found, key=lambda row: waiting[row[0]]["record"] == bytes(row[1])))
+        # A holder that finished between the two statements has freed its key.
+        waiting = {key: row for key, row in waiting.items() if key not in holders}
+    return holders
+
+
+def needs_transaction(ours: Database) -> Plan[bool]:
+    """Whether the connection commits each statement alone, where a key's lock has to last for several."""
+    if ours.dialect.name != "mysql" or not (yield text("SELECT @@autocommit"), None)[0][0]:
+        return False
+    # MySQL does not tell whether a transaction was begun by hand, but others can see whether a row has committed.
+    mark = secrets.token_hex(16)
+    yield insert(unique_keys).values(id=mark), None
+    committed = ours.read(lambda tx: _existing(tx, [mark]))
+    yield delete(unique_keys).where(unique_keys.c.id == mark), None
+    return bool(committed)
+
+
+def counted_on(tx: Tx, keys: Iterable[str]) -> set[str]:
+    """Those of the keys that an open transaction has met. It locks the others."""
+    by_digest = {digest(key): key for key in keys}
+    taken = by_digest.keys() - _lock_free(tx, by_digest)
+    return {by_digest[one] for one in _existing(tx, taken)} if taken else set()
+
+
+def free(tx: Tx, keys: Collection[str]) -> None:
+    """Removes the rows of jobs that have ended. One that is locked is left for `prune`."""
+    if keys and tx.dialect.concurrent_writers:
+        tx.delete(unique_keys, _lock_free(tx, map(digest, keys)))
+
+
+def prune(database: Database) -> None:
+    query, after = select(unique_keys.c.id).order_by(unique_keys.c.id).limit(_PRUNE_BATCH), "0" * 32
+
+    def work(tx: Tx) -> list[str]:
+        page = _digests(tx.column(query.where(unique_keys.c.id > after)))
+        locked = _lock_free(tx, set(page) - _held(tx, page))
+        tx.delete(unique_keys, locked - _held(tx, locked))
+        return page
+
+    while len(page := database.write(work)) == _PRUNE_BATCH:
+        after = page[-1]
+
+
+def held(tx: Tx, keys: Iterable[str]) -> set[str]:
+    by_digest = {digest(key): key for key in keys}
+    return {by_digest[one] for one in _held(tx, by_digest)}
+
+
+def _share_locks(dialect: Dialect, digests: list[str]) -> Plan[None]:
+    while digests and dialect.concurrent_writers:
+        yield dialect.upsert(unique_keys), [{"id": one} for one in digests]
+        query = select(unique_keys.c.id).where(dialect.among(unique_keys.c.id, digests))
+        locked = yield query.with_for_update(read=True), None
+        digests = sorted(set(digests).difference(_digests(one for (one,) in locked)))
+
+
+def _add_under_locks(dialect: Dialect, rows: dict[str, Named], ours: Database | None) -> Plan[Holders]:
+    """For MySQL, which has no unique index here: the key's lock is what keeps a second job out."""
+    holders = yield from _current_holders(list(rows), ours)
+    # Only a caller has other rows that the job's run is to see.
+    holders = {key: job for key, job in holders.items() if ours is None or job.status == "running"}
+    if unsure := [key for key in rows if key not in holders]:
+        yield dialect.upsert(unique_keys), [{"id": key} for key in unsure]
+        holders |= yield from _current_holders(unsure, ours)
+    if new := [row for key, row in rows.items() if key not in holders]:
+        yield insert(jobs), new
+    return holders | {row["unique_key"]: decode_record(row["record"]) for row in new}
+
+
+def _current_holders(digests: list[str], ours: Database | None) -> Plan[Holders]:
+    query = _HOLDERS.where(jobs.c.unique_key.in_(digests))
+    seen = yield query, None
+    if ours is None:
+        return _decode(seen)
+    # The caller's snapshot may be old, and only it shows the caller's own jobs. A locking read tells the two apart.
+    holders = _decode(ours.read(lambda tx: tx.rows(query)))
+    for key, line, _ in seen:
+        if key not in holders:
+            holders |= _decode((yield _HOLDERS.where(jobs.c.id == decode_record(line).id).with_for_update(), None))
+    return holders
+
+
+def _lock_free(tx: Tx, digests: Iterable[str]) -> set[str]:
+    query = tx.dialect.by_id(select(unique_keys.c.id).where(tx.among(unique_keys.c.id, digests)))
+    return set(_digests(tx.column(query.with_for_update(skip_locked=True))))
+
+
+def _existing(tx: Tx, digests: Iterable[str]) -> list[str]:
+    return _digests(tx.column(select(unique_keys.c.id).where(tx.among(unique_keys.c.id, digests))))
+
+
+def _held(tx: Tx, digests: Collection[str]) -> set[str]:
+    return set(tx.column(select(jobs.c.unique_key).where(jobs.c.unique_key.in_(digests)))) if digests else set()
+
+
+def _digests(ids: Iterable[object]) -> list[str]:
+    return [str(one).replace("-", "") for one in ids]  # PostgreSQL keeps them as UUIDs
+
+
+def _decode(rows: Iterable[Any]) -> Holders:
+    holders = {}
+    for key, line, state in rows:
+        holders[key] = record = decode_record(bytes(line))
+        record.status = "running" if state == State.CLAIMED else record.status
+    return holders

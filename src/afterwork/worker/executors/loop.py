@@ -1,0 +1,79 @@
+"""Runs async jobs on the event loop. Each is an asyncio task of its own, since libraries scope their state by that."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from afterwork.context.current import current
+from afterwork.model.clock import Clock
+from afterwork.model.job import Outcome
+from afterwork.worker.attempts import Attempts, Ending
+from afterwork.worker.running_job import RunningJob
+
+Finish = Callable[[RunningJob, Ending, int], RunningJob | None]
+PassOn = Callable[[RunningJob | None], None]
+
+
+class SubtaskExit(Exception):
+    """Stands for a SystemExit in a job's sub-task, which asyncio would let stop the whole loop."""
+
+
+class LoopExecutor:
+    def __init__(
+        self, attempts: Attempts, variables: contextvars.Context, clock: Clock, finish: Finish, pass_on: PassOn
+    ) -> None:
+        self._attempts, self._variables, self._clock = attempts, variables, clock
+        self._finish, self._pass_on = finish, pass_on
+        self._loop = asyncio.get_running_loop()
+        self._hosts_factory: Any = self._loop.get_task_factory()
+        self._interrupt = self._cancel_soon
+        self._loop.set_task_factory(self._make_task)
+
+    def start(self, job: RunningJob) -> None:
+        if self._hosts_factory:
+            job.runner = self._variables.copy().run(self._hosts_factory, self._loop, self._run(job))
+        else:
+            job.runner = asyncio.Task(self._run(job), loop=self._loop, context=self._variables.copy())
+        job.interrupt = self._interrupt
+        if job.stop_reason:
+            self._interrupt(job)
+
+    def close(self) -> None:
+        if self._loop.get_task_factory() == self._make_task:
+            self._loop.set_task_factory(self._hosts_factory)
+
+    async def _run(self, job: RunningJob) -> None:
+        timeout = job.definition.options.timeout
+        timer = timeout and self._loop.call_later(timeout, job.stop, Outcome.TIMED_OUT)
+        started_at = self._clock.micros()
+        ending = await self._attempts.acall(job)
+        if timer:
+            timer.cancel()
+        job.runner = None
+        current.set(None)  # what the worker logs from here on is not the job's
+        following = self._finish(job, ending, started_at)
+        # An eager task factory would run job inside job, until the stack is full.
+        self._loop.call_soon(self._pass_on, following) if self._hosts_factory else self._pass_on(following)
+
+    def _cancel_soon(self, job: RunningJob) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(lambda: job.runner and job.runner.cancel())
+
+    def _make_task(self, loop: asyncio.AbstractEventLoop, call: Any, **options: Any) -> "asyncio.Task[Any]":
+        guarded = _without_exit(call) if current.get(None) and asyncio.iscoroutine(call) else call
+        factory = self._hosts_factory
+        task: asyncio.Task[Any] = (
+            factory(loop, guarded, **options) if factory else asyncio.Task(guarded, loop=loop, **options)
+        )
+        if guarded is not call:
+            task.add_done_callback(lambda _: call.close())  # if it was cancelled before it began
+        return task
+
+
+async def _without_exit(call: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return await call
+    except SystemExit as error:
+        raise SubtaskExit(f"A sub-task called sys.exit({error.code!r}).") from error

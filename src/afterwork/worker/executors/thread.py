@@ -1,0 +1,106 @@
+"""Runs sync jobs on threads. A thread that gets a job with a timeout hands it to a child process, and watches that."""
+
+import asyncio
+import contextvars
+import ctypes
+import threading
+import time
+from contextlib import suppress
+from queue import SimpleQueue
+
+from afterwork.model.clock import Clock
+from afterwork.worker.attempts import Attempts, Ending, stopped
+from afterwork.worker.executors.fork_server import ForkServer
+from afterwork.worker.executors.loop import Finish, PassOn
+from afterwork.worker.executors.process import Child
+from afterwork.worker.running_job import RunningJob
+
+_TIME_TO_EXIT = 5.0
+
+
+class Stopped(BaseException):
+    """Raised in a job's thread, at its next line of Python, when the job must not go on."""
+
+
+class ThreadExecutor:
+    def __init__(
+        self,
+        attempts: Attempts,
+        variables: contextvars.Context,
+        clock: Clock,
+        finish: Finish,
+        pass_on: PassOn,
+        forks: ForkServer,
+    ) -> None:
+        self.attempts, self.variables, self.clock, self.finish, self.forks = attempts, variables, clock, finish, forks
+        self._pass_on = pass_on
+        self._loop = asyncio.get_running_loop()
+        self._idle: list[_JobThread] = []
+        self._all: list[_JobThread] = []
+
+    def start(self, job: RunningJob) -> None:
+        if not self._idle:
+            self._all.append(_JobThread(self))
+            self._idle.append(self._all[-1])
+        self._idle.pop().inbox.put(job)
+
+    def give_up_slot(self, thread: "_JobThread", job: RunningJob | None) -> None:
+        self._idle.append(thread)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._pass_on, job)
+
+    def close(self) -> None:
+        """Waits for idle children to leave their lifespans."""
+        idle, deadline = self._idle.copy(), time.monotonic() + _TIME_TO_EXIT
+        for thread in self._all:
+            thread.inbox.put(None)
+        for thread in idle:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class _JobThread(threading.Thread):
+    def __init__(self, executor: ThreadExecutor) -> None:
+        super().__init__(name="afterwork-job", daemon=True)
+        self._executor = executor
+        self._child = Child(executor.forks)
+        self._job: RunningJob | None = None
+        self._forcing = threading.Lock()
+        self._forced = False
+        self._force = self._raise_in_job
+        self.inbox: SimpleQueue[RunningJob | None] = SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        executor, micros = self._executor, self._executor.clock.micros
+        while job := self.inbox.get():
+            while job and not job.definition.is_async:
+                started_at = micros()
+                call = self._child.call if job.definition.needs_process else self._call
+                job = executor.finish(job, executor.variables.copy().run(call, job), started_at)
+            executor.give_up_slot(self, job)
+        self._child.close(_TIME_TO_EXIT)
+
+    def _call(self, job: RunningJob) -> Ending:
+        ending = None
+        try:
+            self._job, job.force = job, self._force
+            ending = self._executor.attempts.call(job)
+            self._job = None
+            if self._forced:
+                with self._forcing:  # after this, nothing more is on its way to this thread
+                    _raise_in(self.ident, None)
+        except Stopped:
+            self._job = None
+        self._forced = False
+        return ending or stopped(job)
+
+    def _raise_in_job(self, job: RunningJob) -> None:
+        with self._forcing:
+            # The mark comes first: a job that ends meanwhile then waits for this, and takes the exception back.
+            once, job.force, self._forced = job.force, None, True
+            if once and self._job is job:
+                _raise_in(self.ident, Stopped)
+
+
+def _raise_in(thread: int | None, kind: type[BaseException] | None) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread or 0), ctypes.py_object(kind) if kind else None)
