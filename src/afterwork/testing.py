@@ -45,7 +45,8 @@ class Sandbox:
     def enqueued(self, task: Task[..., Any] | str | None = None, /, **arguments: Any) -> list[Job]:
         """The pending jobs of a task whose payloads have these arguments."""
         name = task.name if isinstance(task, Task) else task
-        wanted = msgspec.json.decode(encode_value(arguments, "Expected arguments", self.app.settings.max_payload_size))
+        max_size = self.app.settings.max_payload_size
+        wanted = msgspec.json.decode(encode_value(arguments, "Expected arguments", max_size, encrypted=True))
         jobs = self.app.jobs.find(task=name, status="pending")
         return [job for job in jobs if all(key in job.payload and job.payload[key] == wanted[key] for key in wanted)]
 

@@ -4,16 +4,21 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from string import Formatter
 from typing import Annotated, Any, ClassVar
 
+from afterwork.model.contents import Contents
 from afterwork.model.durations import parse_duration, parse_limit
 from afterwork.model.errors import InvalidInput, unknown_name
 from afterwork.model.instants import span, to_micros
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.keys import Key, Keys, as_given, optional
+from afterwork.model.pydantic_values import is_secret
 from afterwork.model.record import MAX_ATTEMPTS
 from afterwork.model.text import between, check_bool, check_name, check_new_queue, check_tags, one_of
 from afterwork.queue.backoff import Delay, parse_backoff
+
+_STEP = re.compile(r"\[[^\]]*]|\.")
 
 _check_key = optional(lambda value, name: check_name(value, name, 1000))
 
@@ -27,6 +32,16 @@ def _check_error_types(value: Any, name: str) -> tuple[type[BaseException], ...]
 
 def _check_aliases(names: Any, _key: str) -> tuple[str, ...]:
     return tuple(check_name(name, "An alias") for name in ([names] if isinstance(names, str) else names))
+
+
+def _fill_without_secrets(template: str, arguments: Mapping[str, Any], /) -> str:
+    # In clear it would leak, and as asterisks it would give all jobs one unique key.
+    formatter = Formatter()
+    for field in filter(None, (part[1] for part in formatter.parse(template))):
+        on_the_way = [formatter.get_field(field[: step.start()], (), arguments)[0] for step in _STEP.finditer(field)]
+        if any(map(is_secret, on_the_way)) or Contents(formatter.get_field(field, (), arguments)[0]).secrets:
+            raise InvalidInput(f"{{{field}}} holds a secret, and tags and unique keys are not encrypted.")
+    return template.format_map(arguments)
 
 
 class JobOptions(Keys):
@@ -63,9 +78,12 @@ class TaskOptions(JobOptions, ScheduleOptions):
 
     def labels(self, arguments: Mapping[str, Any], given: JobOptions) -> tuple[tuple[str, ...], str | None]:
         """The tags and the unique key of a job with these arguments."""
+        fill = _fill_without_secrets if self.encrypt else str.format_map
         try:
-            tags = [template.format_map(arguments) for template in self.tags]
-            key = given.unique_key or (self.unique_key and self.unique_key.format_map(arguments))
+            tags = [fill(template, arguments) for template in self.tags]
+            key = given.unique_key or (self.unique_key and fill(self.unique_key, arguments))
+        except InvalidInput:
+            raise
         except (LookupError, AttributeError, ValueError, TypeError) as error:
             raise InvalidInput(f"A tag or unique_key template cannot be filled in: {error!r}.") from None
         return check_tags([*tags, *given.tags]), _check_key(key, "unique_key")

@@ -125,7 +125,8 @@ class Attempts:
 
     def _success(self, job: RunningJob, value: object) -> Ending:
         try:
-            return Ending("completed", encode_value(value, "The result cannot be stored", self._max_size))
+            result = encode_value(value, "The result cannot be stored", self._max_size, bool(job.stored.key_id))
+            return Ending("completed", result)
         except Exception as error:
             # The work was done, so another attempt would do it twice.
             return Ending("failed", error=describe(error).partition(": ")[2], retry=False)
