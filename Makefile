@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+LOWEST := .venv-lowest
+# These use every dependency, and take about a minute.
+LOWEST_TESTS := tests/cli tests/schedules tests/transfer tests/archive/deletion tests/contrib/test_django.py \
+	tests/queue/test_tracing.py tests/queue/test_transactions.py tests/store/test_mysql_servers.py \
+	tests/web/test_web_access.py tests/web/test_web_api.py tests/web/test_web_commands.py \
+	tests/web/test_web_monitoring.py -k 'test_transactions or test_mysql_servers or not (postgresql or mysql)'
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test test-lowest lint bench chaos
 
 demo: $(VENV)/.core
 	@$(BIN)/afterwork demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 $(ARGS)
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -n 3 $(or $(ARGS),$(LOWEST_TESTS))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,6 +33,14 @@ chaos: $(VENV)/.dev
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# Some of the other tools that `dev` has need newer versions than these.
+$(LOWEST)/.installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check --constraint constraints-lowest.txt \
+		--editable '.[postgres,mysql,parquet,encryption,metrics,traces,web,django]' \
+		aiosqlite asyncmy duckdb greenlet httpx hypothesis opentelemetry-sdk pytest pytest-timeout pytest-xdist pyyaml
+	@touch $@
 
 $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .

@@ -33,6 +33,9 @@ def assemble(app: App, tokens: Tokens, authenticate: Authenticate | None, max_la
         # Traces would hold the login link, and whatever people search for. A FastAPI that makes none ignores this.
         telemetry={"tracing": False, "logs": False},
     )
+    # An older FastAPI learns where it is mounted only after it has cached the description.
+    described = web.openapi
+    web.openapi = lambda: described() | ({"servers": web.servers} if web.servers else {})  # type: ignore[method-assign]
     web.state.site = Site(app, tokens, Operations(app), max_lag)
     web.add_middleware(AccessCheck, authenticate=authenticate)
     for kind in (HTTPException, RequestValidationError):

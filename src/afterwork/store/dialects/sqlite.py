@@ -43,7 +43,7 @@ from afterwork.store.dialects import sqlite_wal
 from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode, Take, on_conflict
 from afterwork.store.session import Params, Session
 
-OLDEST = (3, 31)
+OLDEST = (3, 34)  # the oldest that was tested; before 3.32 a statement takes too few parameters
 _LOCK_POLL = 0.0005
 _WATCH_INTERVAL = 0.005
 _ROWS_PER_INSERT = 100
