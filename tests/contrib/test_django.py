@@ -204,6 +204,32 @@ def test_a_result_follows_its_job_into_the_archive(configure, heard):
     assert [str(job.id) for job in app.jobs.find(where={"first": "é%s"})] == [result.id]
 
 
+@pytest.mark.parametrize("method", ["enqueue", "aenqueue", "enqueue_many", "aenqueue_many"])
+def test_a_task_of_the_app_itself_commits_and_rolls_back_too(configure, method):
+    app = configure()
+    call = getattr(app.task(name="own")(lambda word: None), method)
+    call = async_to_sync(call) if method.startswith("a") else call
+
+    def enqueue(word):
+        call([{"word": word}] if method.endswith("many") else word)
+
+    with transaction.atomic():
+        enqueue("kept")
+        with suppress(KeyError), transaction.atomic():
+            enqueue("undone with a savepoint")
+            raise KeyError
+        assert count(app, "jobs") == 0
+    with suppress(KeyError), transaction.atomic():
+        enqueue("undone")
+        raise KeyError
+    transaction.set_autocommit(False)
+    enqueue("undone by hand")
+    transaction.rollback()
+    transaction.set_autocommit(True)
+    enqueue("alone")
+    assert sorted(job.payload["word"] for job in app.jobs.find()) == ["alone", "kept"]
+
+
 @pytest.mark.parametrize("enqueue", [echo.enqueue, async_to_sync(echo.aenqueue)], ids=["sync", "async"])
 def test_a_job_commits_and_rolls_back_with_the_transaction(configure, enqueue):
     app = configure()

@@ -1,6 +1,5 @@
 """The class that the TASKS setting names."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,22 +68,12 @@ class AfterworkBackend(BaseTaskBackend):  # type: ignore[misc]
 
 
 def _add(bridge: Bridge, task: CoreTask[..., Any], payload: dict[str, Any]) -> Job:
-    connection = bridge.connection
-    if not bridge.shares_database:
-        if not bridge.is_redirected:
-            warnings.warn(
-                f"Database {connection.alias!r} is in memory, so jobs go to a scratch file and survive a rollback; "
-                "name a file in its TEST setting, or use afterwork.testing.Sandbox.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return task.enqueue_payload(payload)
-    connection.validate_no_broken_transaction()
-    # Asking for a cursor makes Django connect, and check the connection's health.
-    with connection.cursor(), connection.wrap_database_errors:
-        job = task.using(connection=connection.connection).enqueue_payload(payload)
-    if connection.in_atomic_block:
-        connection.on_commit(_Uncommitted(job))
+    with bridge.lend_connection() as driver:
+        if driver is None:
+            return task.enqueue_payload(payload)
+        job = task.using(connection=driver).enqueue_payload(payload)
+    if bridge.connection.in_atomic_block:
+        bridge.connection.on_commit(_Uncommitted(job))
     return job
 
 

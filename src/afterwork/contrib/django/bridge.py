@@ -1,6 +1,9 @@
 """One App for each of Afterwork's entries in TASKS. Django makes a backend for every thread, and they share it."""
 
 import threading
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from django.apps import apps
@@ -13,6 +16,7 @@ from afterwork.contrib.django.databases import is_in_memory, url_of
 from afterwork.contrib.django.discovery import declared, discover
 from afterwork.contrib.django.options import BackendOptions
 from afterwork.contrib.django.running import runner_of
+from afterwork.contrib.django.transactions import driver_of, in_transaction, on_thread_of_transaction
 from afterwork.model.errors import ConfigError, InvalidInput
 
 
@@ -24,6 +28,8 @@ class Bridge:
         self._app = App(self._url, settings=self.options.app_settings)
         self._app.around_job(around_sync_job)
         self._app.parts.forks.before_fork.append(close_before_fork)
+        self._app.enqueuer.join_transaction = self._join_transaction
+        self._app.enqueuer.run_sync = partial(on_thread_of_transaction, lambda: in_transaction(self.connection))
         self._registered: set[str] = set()
         self._discovered = False
         self._lock = threading.Lock()
@@ -58,6 +64,23 @@ class Bridge:
     @property
     def shares_database(self) -> bool:
         return not self.is_redirected and not is_in_memory(self.connection)
+
+    def lend_connection(self) -> AbstractContextManager[Any]:
+        """The driver's connection under Django's, or None if the jobs are not in that database."""
+        if self.shares_database:
+            return driver_of(self.connection)
+        if not self.is_redirected:
+            warnings.warn(
+                f"Database {self.options.database!r} is in memory, so jobs go to a scratch file and survive a "
+                "rollback; name a file in its TEST setting, or use afterwork.testing.Sandbox.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return nullcontext()
+
+    def _join_transaction(self) -> AbstractContextManager[Any]:
+        _ = self.app  # a task that was declared at import must follow Django to its test database
+        return self.lend_connection() if in_transaction(self.connection) else nullcontext()
 
     def _register(self, name: str) -> None:
         options = self.options.of_task(name) | {"queue": declared[name].queue_name}
