@@ -23,7 +23,7 @@ from afterwork.model.durations import parse_duration
 from afterwork.model.ids import new_id
 from afterwork.model.instants import span
 from afterwork.model.record import AttemptRecord, Record
-from afterwork.store import finished
+from afterwork.store import finished, tables
 
 SAMPLES = Path(__file__).with_name("samples")
 AT_ONCE = ArchivalPolicy(archive_after="0s")
@@ -136,6 +136,34 @@ def tiers_to(*urls, **archive):
 
 def folder_url(name="cold"):
     return Path(name).absolute().as_uri()
+
+
+def files_in(folder="cold"):
+    """The files of a Parquet tier, finished or not, but for its marker, its schema and its ledgers."""
+    found = [path for path in Path(folder).rglob("*") if path.is_file() and "_ledger" not in path.parts]
+    return sorted(path for path in found if path.name not in ("_afterwork.json", "columns.schema"))
+
+
+def take_backup(app):
+    """Every row of the queue's database at one moment."""
+    return app.context.db.snapshot(
+        lambda tx: {
+            table: [dict(row._mapping) for row in tx.rows(table.select())] for table in tables.metadata.tables.values()
+        }
+    )
+
+
+def load_backup(app, backup):
+    """Restores a backup into the App's database, which is the original's or another, migrated one."""
+
+    def load(tx):
+        for table, rows in backup.items():
+            tx.execute(table.delete())
+            if rows:
+                tx.execute(table.insert(), rows)
+
+    app.context.db.write(load)
+    app.context.db.check_version()
 
 
 def passes(app):

@@ -2,7 +2,12 @@
 
 import itertools
 import os
+import sqlite3
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
 
 import duckdb
 from hypothesis import settings
@@ -11,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from afterwork import AfterworkError
 from afterwork.testing import Sandbox
-from support import folder_url, passes, tiers_to
+from support import folder_url, load_backup, passes, take_backup, tiers_to
 
 people, queues = st.sampled_from(["ada", "bob", "eve"]), st.sampled_from(["mail", "pay"])
 
@@ -44,9 +49,14 @@ class History(RuleBasedStateMachine):
         self.app = make_app(new_url(), settings=config)
         self.task = self.app.task(name="work", max_attempts=2, backoff="0s")(lambda person, fails: 1 / (not fails))
         self.jobs, self.holds, self.erased, self.exported, self.day = {}, {}, set(), {}, 0
+        self.copy = cache(lambda: make_app(new_url(), settings=config))
+        self.started, self.checkpoint = self.app.clock.micros(), self.app.archive.checkpoint()
+        self.gone = set()  # since the backup
 
     def teardown(self):
         self.app.close()
+        if self.copy.cache_info().currsize:
+            self.copy().close()
 
     def kept(self, job, redacting=False):
         under_floor = job.queue == "pay" and self.day - job.finished < PAY_FLOOR
@@ -54,6 +64,7 @@ class History(RuleBasedStateMachine):
 
     def destroy(self, chosen):
         gone = [job_id for job_id, job in self.jobs.items() if chosen(job) and not self.kept(job)]
+        self.gone.update(gone)
         return len([self.jobs.pop(job_id) for job_id in gone])
 
     def archive_due(self):
@@ -70,6 +81,7 @@ class History(RuleBasedStateMachine):
             self.run_jobs(days)
             self.scheduled_pass()
         self.export("jsonl")
+        self.back_up()
 
     @rule(calls=st.lists(st.tuples(people, st.booleans()), min_size=1, max_size=5), queue=queues)
     def enqueue(self, calls, queue):
@@ -131,6 +143,7 @@ class History(RuleBasedStateMachine):
         result = self.app.jobs.erase(where={"person": person}, redact=redact)
         assert (result.erased, result.complete) == (len(going), len(going) == len(matching))
         self.erased.update(going)
+        self.gone.update(going)
         for key in going:
             self.jobs[key].redacted = True
             if not redact:
@@ -157,6 +170,60 @@ class History(RuleBasedStateMachine):
         }
         assert self.app.jobs.import_file(self.file).imported == len(new)
         self.jobs |= new
+
+    @rule()
+    def back_up(self):
+        self.backup, self.gone = take_backup(self.app), set()
+        self.backed_up = {job.id for job in self.app.jobs.find() if not job.archived or job.archived.tier == "local"}
+
+    @rule(step=st.integers(0, 12))
+    def back_up_during_a_pass(self, step):
+        database, writes = self.app.context.db, itertools.count()
+        write = database.write
+        with patch.object(database, "write", lambda *work: (next(writes) == step and self.back_up(), write(*work))[1]):
+            self.scheduled_pass()
+
+    @rule(pass_first=st.booleans())
+    def restore_the_backup(self, pass_first):
+        app = self.app
+        in_tiers = {job.id: job for job in app.archive.list() if job.archived.tier != "local"}
+        if pass_first:
+            app.queues.pause("other"), app.queues.resume("other")
+            self.checkpoint = app.archive.checkpoint()
+        load_backup(app, self.backup)
+        if pass_first:
+            self.pass_touches_no_tier(app)
+        assert app.archive.reconcile(forget_missing=True).problems == []
+        found = {job.id: job for job in app.jobs.find()}
+        assert {key: found.get(key) for key in in_tiers} == in_tiers and self.backed_up - self.gone <= found.keys()
+        assert not any(found[key].payload for key in self.erased & found.keys())
+        assert {hold.id for hold in app.holds.list()} == set(self.holds.values())
+        assert app.archive.verify(against=self.checkpoint).problems == []
+        # What never left the database is as the backup had it, so the model goes on from there.
+        self.jobs = {key: self.as_expected(job) for key, job in found.items()}
+
+    @rule()
+    def pass_by_a_copy(self):
+        load_backup(copy := self.copy(), self.backup)
+        copy.clock.advance("30d")
+        self.pass_touches_no_tier(copy)
+
+    def pass_touches_no_tier(self, app):
+        def tiers():
+            with closing(sqlite3.connect(f"warm{self.name}.db")) as warm:
+                return [*warm.iterdump()], sorted(Path(self.name).rglob("*"))
+
+        before = tiers()
+        [error] = app.archive.run_scheduled_pass().errors
+        assert "afterwork archive reconcile" in error and tiers() == before
+
+    def as_expected(self, job):
+        def day(at):
+            return at and round((at.timestamp() - self.started / 1e6) / 86400)
+
+        person, fails = job.payload.get("person"), job.payload.get("fails")
+        times = day(job.finished_at), day(job.archived and job.archived.at)
+        return Expected(person, job.queue, fails, job.status, len(job.attempts), *times, redacted=not job.payload)
 
     @invariant()
     def every_job_is_there_once_as_expected(self):

@@ -2,6 +2,7 @@
 
 from afterwork.app import App
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.model.checkpoint import Checkpoint, verify_export
 from afterwork.model.errors import (
     AfterworkError,
     ConfigError,
@@ -16,6 +17,7 @@ from afterwork.model.errors import (
     MissingKey,
     NotFound,
     NotMigrated,
+    OutOfStep,
     PayloadTooLarge,
     SegmentDamaged,
     SegmentMissing,
@@ -37,6 +39,7 @@ __all__ = [
     "Archived",
     "Attempt",
     "Backoff",
+    "Checkpoint",
     "ConfigError",
     "Conflict",
     "DatabaseError",
@@ -52,6 +55,7 @@ __all__ = [
     "MissingKey",
     "NotFound",
     "NotMigrated",
+    "OutOfStep",
     "Outcome",
     "PayloadTooLarge",
     "Reason",
@@ -67,4 +71,5 @@ __all__ = [
     "UnsupportedFormat",
     "VerificationFailed",
     "current_job",
+    "verify_export",
 ]

@@ -20,6 +20,7 @@ from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import TaskOptions
 from afterwork.queue.task import Task
 from afterwork.store import journal
+from afterwork.store.ledger_opening import ensure_open
 from afterwork.worker.hooks import Hook, Lifespan, check_maker
 from afterwork.worker.main import run_worker
 from afterwork.worker.options import WorkerOptions
@@ -107,6 +108,8 @@ class App:
                 database.write(lambda tx: journal.record(tx, operation))
             self.context.tiers.check()
             store_configured_guards(self.context, by)
+            if before is None:
+                ensure_open(database)
         return steps
 
     def worker(self, **options: Any) -> Worker:

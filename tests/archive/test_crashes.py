@@ -14,7 +14,7 @@ import pytest
 from afterwork import JobNotFound
 from afterwork.archive.tiers.files import Folder
 from afterwork.store.database import Database
-from support import add_finished, count, folder_url, ids, passes, sql, tiers_to
+from support import add_finished, count, files_in, folder_url, ids, passes, sql, tiers_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -48,11 +48,7 @@ def killed_at(step, action):
 
 def assert_each_job_once(app, make_app, archived):
     passes(app)
-    files = [
-        path
-        for path in Path("cold").rglob("*")
-        if path.is_file() and path.name not in ("_afterwork.json", "columns.schema")
-    ]
+    files = files_in()
     in_cold = (
         duckdb.connect().execute("SELECT id FROM read_parquet(?)", [list(map(str, files))]).fetchall() if files else []
     )
@@ -109,7 +105,8 @@ def test_five_passes_fail_halfway_and_the_sixth_leaves_nothing_over(make_app, ur
 
     def publish_and_fail(*arguments):
         publish(*arguments)
-        raise OSError("the disk went away")
+        if arguments[1].endswith(".parquet"):
+            raise OSError("the disk went away")
 
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "publish", publish_and_fail)

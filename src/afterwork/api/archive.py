@@ -10,17 +10,19 @@ from afterwork.api.jobs import JobId, Jobs
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import floors
 from afterwork.archive.deletion.purge import Purge
+from afterwork.archive.integrity.checkpoint import make_checkpoint
 from afterwork.archive.integrity.reconcile import Reconciliation
 from afterwork.archive.integrity.rekey import rekey
+from afterwork.archive.integrity.takeover import become_copy
 from afterwork.archive.integrity.verify import verify
 from afterwork.archive.retention.archive import Archiver
 from afterwork.archive.retention.explain import explain
-from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.scheduled_pass import run_pass
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy, Policies
 from afterwork.context import actor
 from afterwork.model import results
 from afterwork.model.async_wrappers import to_async
+from afterwork.model.checkpoint import Checkpoint, FilePath, PublicKeys, public_keys, read_checkpoint
 from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import DatabaseUnavailable, InvalidInput, NotMigrated
 from afterwork.model.filter import parse_filter
@@ -152,7 +154,7 @@ class Archive:
             floors.store_configured_guards(context, by)
         result = purge.run(lambda _: cutoff - 1, on_progress=on_progress, **selection)
         if not dry_run:
-            result.errors += collect_garbage(context).errors
+            purge.delete_old_objects()
         return result
 
     def stats(self, queue: str | None = None) -> ArchiveStats:
@@ -191,16 +193,36 @@ class Archive:
     def explain(self, queue: str | None = None) -> builtins.list[results.Life]:
         return explain(self._context, parse_filter(queue=queue).queue)
 
-    def verify(self, on_progress: OnProgress | None = None) -> results.VerifyResult:
-        return verify(self._context, on_progress)
+    def checkpoint(self) -> Checkpoint:
+        """Pins the history as it is now. Keep `str()` of it where no one who can write to the database can."""
+        return make_checkpoint(self._context)
+
+    def verify(
+        self,
+        on_progress: OnProgress | None = None,
+        *,
+        against: Checkpoint | FilePath | None = None,
+        public_key: PublicKeys = None,
+    ) -> results.VerifyResult:
+        """`against` is a checkpoint, its text or its file. `public_key` may be several, if the key was changed."""
+        checkpoint = None if against is None else read_checkpoint(against)
+        return verify(self._context, on_progress, checkpoint, public_keys(public_key))
 
     def reconcile(
-        self, *, source: str | None = None, forget_missing: bool = False, by: str | None = None
+        self,
+        *,
+        source: str | None = None,
+        forget_missing: bool = False,
+        as_copy: bool = False,
+        new_ledger: bool = False,
+        by: str | None = None,
     ) -> results.ReconcileResult:
-        """Rebuilds the catalog from the tiers. `source` names the lost database that this one replaces."""
-        result = Reconciliation(self._context, actor(by)).run(source, forget_missing)
-        result.problems += collect_garbage(self._context).errors
-        return result
+        """Brings the database into step with its tiers. `source` names the database that this one replaces."""
+        if not as_copy:
+            return Reconciliation(self._context, actor(by)).run(source, forget_missing, new_ledger)
+        if source:
+            raise InvalidInput("A database either replaces its source or is a copy of it; give only one of the two.")
+        return become_copy(self._context, actor(by))
 
     def floors(self) -> dict[str, timedelta]:
         """`keep_at_least` by queue, with "*" for every other queue."""
@@ -222,6 +244,7 @@ class Archive:
             floors.require_below_deadlines(context.policies, stored | {name: span(floor)})
         operation = context.operation("floor", by, name, reason)
         context.db.write(lambda tx: floors.set_floor(tx, operation, span(floor)))
+        context.tiers.try_sync()
 
     def rekey(self, *, by: str | None = None) -> int:
         """Encrypts every stored job that has an older key with the current one."""
@@ -232,6 +255,7 @@ class Archive:
     ahistory = to_async(history)
     aexplain = to_async(explain)
     afloors = to_async(floors)
+    acheckpoint = to_async(checkpoint)
     averify = to_async(verify)
     arun = to_async(run)
     arestore = to_async(restore)

@@ -4,7 +4,7 @@ import builtins
 from typing import Any
 from uuid import UUID
 
-from afterwork.context import Context
+from afterwork.archive.context import ArchiveContext
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.errors import InvalidInput, NotFound
 from afterwork.model.filter import Filter, parse_filter
@@ -18,7 +18,7 @@ from afterwork.store.transaction import Tx
 
 
 class Holds:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ArchiveContext) -> None:
         self._context = context
 
     def add(self, *, reason: str, by: str | None = None, **filter: Any) -> Hold:
@@ -35,6 +35,7 @@ class Holds:
             journal.record(tx, operation)
 
         self._context.db.write(store)
+        self._context.tiers.try_sync()
         return _public(hold)
 
     def list(self) -> builtins.list[Hold]:
@@ -52,7 +53,9 @@ class Holds:
                     return _public(hold)
             raise NotFound(f"There is no hold {checked}.")
 
-        return self._context.db.write(remove)
+        released = self._context.db.write(remove)
+        self._context.tiers.try_sync()
+        return released
 
     def _operation(self, action: str, by: str | None, hold_id: str, wanted: Filter, reason: str) -> Operation:
         return self._context.operation(action, by, wanted.queue, reason, hold_id=hold_id, filter=wanted.outline())

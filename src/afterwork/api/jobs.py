@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.erase import Erasure
+from afterwork.archive.integrity.checkpoint import Manifest
 from afterwork.archive.query.aggregate import count, group
 from afterwork.archive.query.get import get_job
 from afterwork.archive.query.search import Search, in_batches
@@ -242,10 +243,11 @@ class Jobs:
         on_progress: OnProgress | None = None,
         **filter: Any,
     ) -> int:
-        """Writes matching jobs to a .jsonl, .csv or .parquet file, and returns how many."""
+        """Writes matching jobs to a .jsonl, .csv or .parquet file and a manifest, and returns how many."""
         from afterwork.transfer.export import export
 
-        who, written = actor(by), export(Search(self._context, parse_filter(**filter)), path, on_progress)
+        who, wanted = actor(by), parse_filter(**filter)
+        written = export(Search(self._context, wanted), Manifest(self._context.db, wanted, who), path, on_progress)
         # Not in the journal, because an export changes nothing, and must work on a read-only database.
         self._context.log.write(logging.INFO, "api", f"{who} exported {written:,} job(s).")
         return written

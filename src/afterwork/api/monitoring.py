@@ -5,11 +5,11 @@ from uuid import UUID
 
 from afterwork.api.queues import Queues
 from afterwork.api.stuck import stuck_work, workers_of
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import refused_deadlines
 from afterwork.archive.retention import lag
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.archive.retention.scheduled_pass import last_pass
-from afterwork.context import Context
 from afterwork.context.oplog import LEVELS, SOURCES, Source
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.durations import Duration, parse_duration, roughly
@@ -25,7 +25,7 @@ _OLD_TRANSACTION = 10
 
 
 class Monitor:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ArchiveContext) -> None:
         self._context = context
 
     def status(self, max_lag: Duration = "6h") -> SystemStatus:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from afterwork.cli import archive, demo, jobs, legal, operations, retention, web, worker
+from afterwork.cli import archive, demo, integrity, jobs, legal, operations, retention, web, worker
 from afterwork.cli.output import complain
 from afterwork.model.errors import AfterworkError, InvalidInput
 
@@ -16,6 +16,7 @@ for _part in (demo.commands, operations.commands, worker.commands, legal.command
     cli.add_typer(_part)
 cli.add_typer(jobs.commands, name="jobs", help="Find, inspect, enqueue, cancel, retry, export and import jobs.")
 archive.commands.add_typer(retention.commands)
+archive.commands.add_typer(integrity.commands)
 cli.add_typer(archive.commands, name="archive", help="Archive, restore and purge jobs, and look after the tiers.")
 
 

@@ -163,6 +163,7 @@ def purge(
     lines = [
         f"{'Would purge' if dry_run else 'Purged'} {counted(result.jobs_purged)} ({size_text(result.bytes_freed)})."
     ]
+    lines += [f"Another {size_text(result.bytes_left)} of them is still in a tier."] if result.bytes_left else []
     lines += [f"Kept {reasons_text(result.kept_because)}."] if result.jobs_kept else []
     report(format, result, *lines)
     if result.errors:
@@ -179,6 +180,6 @@ def history(
 ) -> None:
     """Show the journal of every archive, move, restore and deletion, newest first."""
     limit = TABLE_LIMIT if limit is None and format == "table" else limit
-    columns = ("at", "action", "jobs", "bytes", "queue", "by", "reason", "details")
+    columns = ("at", "action", "jobs", "bytes", "queue", "by", "reason", "details", "left", "done_at")
     entries = app.archive.history(limit=limit, offset=offset, action=action)
     listing(format, entries, ("operation_id", *columns), in_table=columns, empty="The journal is empty.")

@@ -21,13 +21,14 @@ from afterwork.cli.options import (
     require_database,
 )
 from afterwork.cli.output import complain, fail, listing, progress, reasons_text, report, say
-from afterwork.model.errors import AfterworkError
+from afterwork.model.errors import AfterworkError, ConfigError, InvalidInput
 from afterwork.model.keyring import new_key
+from afterwork.model.signing import Signer, new_signing_key, signer_for
 from afterwork.model.text import counted
 
 commands, holds, keys = group(), group(), group()
 commands.add_typer(holds, name="holds", help="Keep matching jobs from being deleted or erased.")
-commands.add_typer(keys, name="keys", help="Make and rotate encryption keys.")
+commands.add_typer(keys, name="keys", help="Make and rotate encryption and signing keys.")
 
 
 @command(holds)
@@ -93,9 +94,26 @@ def erase(
 
 
 @command(keys)
-def new(key_id: Annotated[str | None, Argument(help="A short name. By default, today's date.")] = None) -> None:
+def new(
+    key_id: Annotated[str | None, Argument(help="A short name. By default, today's date.")] = None,
+    signing: Annotated[bool, Option("--signing", help="Make a key for AFTERWORK_SIGNING_KEY instead.")] = False,
+) -> None:
     """Print a new key, to be put first in AFTERWORK_KEYS. It is stored nowhere."""
-    say(new_key(key_id or f"{datetime.now(UTC):%Y-%m-%d}"))
+    if not signing:
+        return say(new_key(key_id or f"{datetime.now(UTC):%Y-%m-%d}"))
+    if key_id:
+        raise InvalidInput("A signing key has no name; its public half names it.")
+    public_key = Signer(private_key := new_signing_key()).public_key
+    say(private_key)
+    complain(f"Put that in AFTERWORK_SIGNING_KEY, and give your auditor its public half: {public_key}")
+
+
+@command(keys)
+def public(app: App) -> None:
+    """Print the public half of the signing key."""
+    if not (signer := signer_for(app.settings.signing_key)):
+        raise ConfigError("No signing key is set; `afterwork keys new --signing` makes one for AFTERWORK_SIGNING_KEY.")
+    say(signer.public_key)
 
 
 @command(keys)

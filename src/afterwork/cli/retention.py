@@ -1,4 +1,4 @@
-"""`afterwork archive pass|explain|verify|reconcile|floor`"""
+"""`afterwork archive pass|explain|floor`"""
 
 from typing import Annotated
 
@@ -6,11 +6,10 @@ from typer import Argument, Option
 
 from afterwork.app import App
 from afterwork.archive.retention.explain import policy_in_words
-from afterwork.cli.options import TABLE, By, Confirm, Format, Queue, command, group, require_database
-from afterwork.cli.output import fail, listing, progress, report, text_of
+from afterwork.cli.options import TABLE, By, Confirm, Format, Queue, command, group
+from afterwork.cli.output import fail, listing, report, text_of
 from afterwork.model.durations import format_duration, parse_duration
 from afterwork.model.errors import InvalidInput
-from afterwork.model.text import counted
 
 commands = group()
 
@@ -44,34 +43,6 @@ def explain(app: App, queue: Queue = None, format: Format = TABLE) -> None:
         for steps, statuses in by_steps.items():
             lines += [f"  {', '.join(statuses)}", *(f"    - {step}" for step in steps)]
     report(format, lives, *lines)
-
-
-@command(commands)
-def verify(app: App, format: Format = TABLE) -> None:
-    """Read every segment in every tier, and check it against its checksum."""
-    require_database(app)
-    with progress("Verifying") as on_progress:
-        result = app.archive.verify(on_progress)
-    report(format, result, f"{result.segments:,} segment(s) with {counted(result.jobs)} are intact.")
-    if result.problems:
-        fail(*result.problems)
-
-
-@command(commands)
-def reconcile(
-    app: App,
-    source: Annotated[str | None, Option(help="The name of the lost database that this one replaces.")] = None,
-    forget_missing: Annotated[bool, Option("--forget-missing", help="Drop headers whose bodies no tier has.")] = False,
-    by: By = None,
-    format: Format = TABLE,
-) -> None:
-    """Rebuild the catalog from the tiers, after the database was lost or restored from a backup."""
-    result = app.archive.reconcile(source=source, forget_missing=forget_missing, by=by)
-    added = f"Added {counted(result.jobs_added)} in {result.segments_added:,} segment(s)"
-    removed = f"{result.duplicates_removed:,} duplicate(s) and {result.headers_dropped:,} stale header(s)"
-    report(format, result, f"{added}, and removed {removed}.")
-    if result.problems:
-        fail(*result.problems)
 
 
 @command(commands)

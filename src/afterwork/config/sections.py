@@ -41,6 +41,8 @@ class QueueLimits(Keys):
 class Encryption(Keys):
     keys: Annotated[object, Key(as_given)]
     keys_env: Annotated[object, Key(as_given, default="AFTERWORK_KEYS")]
+    signing_key: Annotated[object, Key(as_given)]
+    signing_key_env: Annotated[object, Key(as_given, default="AFTERWORK_SIGNING_KEY")]
 
 
 # A name that ends in ".*" stands for tables that the user names, such as [tiers.cold].

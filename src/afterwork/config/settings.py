@@ -33,6 +33,7 @@ class Settings:
     tiers: dict[str, TierSettings]  # the queue's own database is the tier "local"
     queue_limits: dict[str, QueueLimits]
     keys: str = field(repr=False)
+    signing_key: str = field(repr=False)
 
     @property
     def url(self) -> str:
@@ -70,6 +71,7 @@ def parse_settings(layers: Iterable[Mapping[str, Any]], environ: Mapping[str, st
         tiers=tiers,
         queue_limits={name: _read(QueueLimits, f"queues.{name}", table) for name, table in limits.items()},
         keys=str(encryption.keys or environ.get(str(encryption.keys_env), "")),
+        signing_key=str(encryption.signing_key or environ.get(str(encryption.signing_key_env), "")).strip(),
     )
 
 

@@ -9,6 +9,7 @@ from afterwork.config.settings import Settings
 from afterwork.context.oplog import OperationalLog
 from afterwork.model.clock import Clock
 from afterwork.model.keyring import Keyring
+from afterwork.model.signing import signer_for
 from afterwork.model.text import check_name
 from afterwork.store.database import Database
 from afterwork.store.journal import Operation
@@ -25,7 +26,8 @@ class Context:
 
     def connect(self, settings: Settings) -> None:
         """Points everything at the databases of these settings. Nothing is opened until it is used."""
-        self.db = Database(settings.url, self.clock)
+        signer_for(settings.signing_key)  # refuses a bad key now, not at the first commit
+        self.db = Database(settings.url, self.clock, signing_key=settings.signing_key)
         self.settings = settings
         self.log = OperationalLog(self.db)
 

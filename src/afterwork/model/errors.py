@@ -45,6 +45,10 @@ class Conflict(AfterworkError):
     """The request is well formed, but the present state rules it out."""
 
 
+class OutOfStep(Conflict):
+    """The database is restored or a copy, or a tier is not the one that it knows, so no tier is touched."""
+
+
 class JobFailed(AfterworkError):
     """A result was asked of a job that ended without one."""
 

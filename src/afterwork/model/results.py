@@ -20,6 +20,8 @@ LEFT_BECAUSE = {
     "unfinished": "not finished",
     "unreachable": "in a tier that cannot be reached",
     "already_present": "already here",
+    "interrupted": "run that has not ended",
+    "files": "file(s) still to be deleted from a tier",
     "erased_before": "erased here before",
 }
 
@@ -62,6 +64,7 @@ class PurgeResult:
     jobs_kept: int = 0
     kept_because: dict[str, int] = field(default_factory=dict)  # "hold", "floor" or "never"
     bytes_freed: int = 0
+    bytes_left: int = 0  # of purged jobs, in objects that could not be deleted yet
     errors: list[str] = field(default_factory=list)
 
     def keep(self, why: str, jobs: int = 1) -> None:
@@ -137,10 +140,30 @@ class ImportResult:
 
 
 @dataclass
+class JournalEntry:
+    operation_id: UUID
+    at: datetime
+    action: str
+    by: str
+    reason: str | None
+    queue: str | None
+    jobs: int
+    bytes: int
+    details: dict[str, Any]
+    # What a deletion has left: jobs, by cause, and under "files" the old objects that are still in a tier.
+    left: dict[str, int] = field(default_factory=dict)
+    done_at: datetime | None = None  # when the last of those objects was deleted
+
+
+@dataclass
 class VerifyResult:
     segments: int = 0
     jobs: int = 0
     problems: list[str] = field(default_factory=list)
+    entries: int = 0  # of the ledger
+    signed: bool = False  # whether their signatures were checked
+    notes: list[str] = field(default_factory=list)
+    destroyed: list[JournalEntry] = field(default_factory=list)  # since the checkpoint
 
     @property
     def ok(self) -> bool:
@@ -154,6 +177,11 @@ class ReconcileResult:
     duplicates_removed: int = 0
     headers_dropped: int = 0
     problems: list[str] = field(default_factory=list)
+    entries_added: int = 0  # to the ledger, from the tiers
+    holds_restored: int = 0
+    # Jobs that had come back with the backup.
+    jobs_erased: int = 0
+    jobs_purged: int = 0
 
 
 @dataclass
@@ -171,19 +199,6 @@ class ArchiveStats(Usage):
     by_queue: dict[str, Usage] = field(default_factory=dict)
     by_tier: dict[str, Usage] = field(default_factory=dict)
     by_status: dict[str, Usage] = field(default_factory=dict)
-
-
-@dataclass
-class JournalEntry:
-    operation_id: UUID
-    at: datetime
-    action: str
-    by: str
-    reason: str | None
-    queue: str | None
-    jobs: int
-    bytes: int
-    details: dict[str, Any]
 
 
 @dataclass

@@ -50,6 +50,7 @@ class Segment(Struct, kw_only=True):
     object: str
     part: int = 0  # the row group, in a Parquet file
     version: int = 1
+    salt: str | None = None  # of its digest in the ledger; version 1 has none until it is entered there
     removed: tuple[str, ...] = ()
 
     @property

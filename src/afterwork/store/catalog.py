@@ -9,8 +9,10 @@ from sqlalchemy import ColumnElement, bindparam, case, delete, func, select, upd
 
 from afterwork.model.ids import LOWEST_ID
 from afterwork.model.job import LOCAL
+from afterwork.model.ledger import new_salt
 from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import ALL_REDACTED, PASSES_ALL, Locator, Segment, SegmentIndex
+from afterwork.store import ledger
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
 from afterwork.store.tables import bodies, locators, segments
@@ -52,19 +54,52 @@ def add(tx: Tx, entries: Sequence[tuple[Segment, SegmentIndex]]) -> None:
     if rows:
         tx.insert(segments, (*_FIELDS, *SegmentIndex._fields[1:]), rows)
         tx.insert(locators, Locator._fields, [one for _, index in entries for one in index.locators])
+    for header, _ in entries:
+        ledger.pending(tx).add(header)
 
 
 def drop(tx: Tx, headers: Sequence[Segment]) -> None:
     """Removes headers with their locators and local bodies. The caller holds the locks."""
+    discard(tx, headers)
+    for header in headers:
+        ledger.pending(tx).drop(header)
+
+
+def discard(tx: Tx, headers: Sequence[Segment]) -> None:
+    """Like `drop`, for rows of which the ledger knows nothing."""
     ids = [header.id for header in headers]
-    if tx.delete(segments, ids):
+    if ids:
+        tx.delete(segments, ids)
         tx.execute(delete(locators).where(tx.among(locators.c.segment_id, ids)))
         tx.delete(bodies, [header.id for header in headers if header.tier == LOCAL])
+
+
+def discard_remains(tx: Tx, segment_id: str) -> None:
+    """Removes what a header has left behind that was deleted by hand."""
+    tx.execute(delete(locators).where(locators.c.segment_id == segment_id))
+    tx.delete(bodies, [segment_id])
 
 
 def mark_removed(tx: Tx, header: Segment, ids: Sequence[str]) -> None:
     values = {"removed": " ".join([*header.removed, *ids]), "jobs": header.jobs - len(ids)}
     tx.execute(update(segments).where(segments.c.id == header.id).values(values | {"version": header.version + 1}))
+    ledger.pending(tx).drop(header)
+    ledger.pending(tx).add(
+        msgspec.structs.replace(header, jobs=header.jobs - len(ids), removed=(*header.removed, *ids))
+    )
+
+
+def salt(tx: Tx, headers: Sequence[Segment]) -> Sequence[Segment]:
+    """Gives a salt to those that have none. To whoever has read one of them before, it has then changed."""
+    rows = []
+    for header in headers:
+        if header.salt is None:
+            header.salt = new_salt()
+            rows.append({"segment_id": header.id, "fresh": header.salt})
+    if rows:
+        chosen = update(segments).where(segments.c.id == bindparam("segment_id"))
+        tx.execute(chosen.values(salt=bindparam("fresh"), version=segments.c.version + 1), rows)
+    return headers
 
 
 def set_value_bloom(tx: Tx, segment_id: str, bloom: bytes) -> None:
@@ -120,6 +155,19 @@ def pages(
     while rows := database.read(lambda tx: tx.rows(query.where(column.id > after))):  # noqa: B023
         yield [to_segment(row) for row in rows]
         after = rows[-1].id
+
+
+def pages_in(tx: Tx, size: int = _PAGE) -> Iterator[list[Segment]]:
+    """Every header, as one transaction sees them."""
+    query = select(*HEADER).order_by(segments.c.id).limit(size)
+    rows = tx.rows(query)
+    while rows:
+        yield [to_segment(row) for row in rows]
+        rows = tx.rows(query.where(segments.c.id > rows[-1].id))
+
+
+def objects_in(tx: Tx, tier: str) -> set[str]:
+    return set(tx.column(select(segments.c.object).where(segments.c.tier == tier).distinct()))
 
 
 def headers(database: Database, **selection: Any) -> Iterator[Segment]:

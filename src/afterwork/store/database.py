@@ -36,13 +36,14 @@ _inherited_pools: list[object] = []
 
 
 class Database:
-    def __init__(self, url: str, clock: Clock, role: Role = "queue") -> None:
+    def __init__(self, url: str, clock: Clock, role: Role = "queue", signing_key: str = "") -> None:
         parsed = parse_url(url)
         self.label = describe(parsed)
         self.clock = clock
         self.dialect = dialect_for(parsed)
         self.engine = self.dialect.create_engine()
         self._role = role
+        self.signing_key = signing_key
         self._identity: Identity | None = None
         self._checked_at = 0.0, 0.0
         # A worker checks the version itself, and must still write its outcomes once it has found itself too old.
@@ -177,9 +178,12 @@ class Database:
         try:
             with dialect.in_use, self.engine.connect() as connection:
                 tx = Tx(connection, dialect)
+                tx.signing_key = self.signing_key
                 try:
                     begun = mode is not None and dialect.begin(tx, mode, lock_wait)
                     result = work(tx)
+                    if tx.before_commit and self._role == "queue":
+                        tx.before_commit(tx)
                     if begun:
                         dialect.run(tx, "COMMIT")
                 except BaseException as error:

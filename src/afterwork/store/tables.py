@@ -80,6 +80,7 @@ segments = _table(
     # Last, because SQLite reads through a large value to reach the columns after it.
     *_columns(tag_bloom=BYTES),
     *_columns(nullable=True, value_bloom=BYTES),
+    *_columns(nullable=True, salt=WORD, entry=BigInteger),
 )
 Index("afterwork_segments_object", segments.c.object)
 
@@ -89,18 +90,30 @@ Index("afterwork_locators_segment", locators.c.segment_id)
 bodies = _table("bodies", _key("id", ID), *_columns(body=BYTES))
 
 garbage = _table(
-    "garbage", _key("id", ID), *_columns(tier=NAME, object=OBJECT), *_columns(nullable=True, replaces=TEXT)
+    "garbage",
+    _key("id", ID),
+    *_columns(tier=NAME, object=OBJECT),
+    *_columns(nullable=True, replaces=TEXT, operation=ID),
 )
 
 journal = _table(
     "journal",
     _key("id", ID),
     *_columns(at=BigInteger, action=WORD, actor=NAME, jobs=BigInteger, bytes=BigInteger, details=TEXT),
-    *_columns(nullable=True, queue=QUEUE, reason=TEXT),
+    *_columns(nullable=True, queue=QUEUE, reason=TEXT, ending=TEXT),
 )
 Index("afterwork_journal_action", journal.c.action, journal.c.at)
 
-holds = _table("holds", _key("id", ID), *_columns(filter=TEXT, reason=TEXT, actor=NAME, created_at=BigInteger))
+ledger = _table("ledger", _key("number", BigInteger), *_columns(entry=BYTES), *_columns(nullable=True, signature=NAME))
+
+ledger_copies = _table("ledger_copies", _key("name", NAME), *_columns(content=BYTES))
+
+holds = _table(
+    "holds",
+    _key("id", ID),
+    *_columns(filter=TEXT, reason=TEXT, actor=NAME, created_at=BigInteger),
+    *_columns(nullable=True, salt=WORD),
+)
 
 floors = _table("floors", _key("queue", QUEUE), *_columns(keep_at_least=BigInteger))
 

@@ -1,6 +1,6 @@
 """A session that knows its database's dialect. Every query function takes one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import Column, ColumnElement, Connection, Table
@@ -10,6 +10,9 @@ from afterwork.store.session import Session
 
 
 class Tx(Session):
+    before_commit: "Callable[[Tx], None] | None" = None  # appends to the ledger
+    signing_key = ""
+
     def __init__(self, connection: Connection, dialect: Dialect) -> None:
         self.connection = connection
         self.dialect = dialect

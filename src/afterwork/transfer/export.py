@@ -1,17 +1,22 @@
 """Writes jobs to a JSON Lines, CSV or Parquet file."""
 
 import csv
+import errno
+import hashlib
 import io
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from afterwork.archive.format.columns import COLUMNS, flatten
+from afterwork.archive.integrity.checkpoint import Manifest
 from afterwork.archive.query.search import Search, in_batches
+from afterwork.model.checkpoint import FilePath, manifest_path
 from afterwork.model.errors import InvalidInput, needs_extra
 from afterwork.model.instants import to_datetime
 from afterwork.model.matching import plain_number
@@ -25,8 +30,8 @@ _TIMES = [name for name, kind in COLUMNS.items() if kind == "time"]
 _JSON = [name for name, kind in COLUMNS.items() if kind == "json"]
 
 
-def export(search: Search, destination: str | os.PathLike[str], on_progress: OnProgress | None) -> int:
-    """The file gets its name only once it is whole. Encrypted jobs stay encrypted."""
+def export(search: Search, manifest: Manifest, destination: FilePath, on_progress: OnProgress | None) -> int:
+    """The file gets its name only once it is whole, and its manifest just before. Encrypted jobs stay encrypted."""
     path, written = Path(destination), 0
     write = {".jsonl": _write_lines, ".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
     if write is None:
@@ -35,6 +40,7 @@ def export(search: Search, destination: str | os.PathLike[str], on_progress: OnP
     def batches() -> Iterator[list[dict[str, Any]]]:
         nonlocal written
         for hits in in_batches(search):
+            manifest.note(hits)
             yield [flatten(hit.record, hit.stamp) for hit in hits]
             written += len(hits)
             if on_progress:
@@ -42,18 +48,30 @@ def export(search: Search, destination: str | os.PathLike[str], on_progress: OnP
         search.require_all_read()
 
     try:
-        descriptor, unfinished = tempfile.mkstemp(".partial", ".afterwork-", path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                write(file, batches())
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(unfinished, path)
-        finally:
-            Path(unfinished).unlink(missing_ok=True)
+        with _whole(path) as file:
+            write(file, batches())
+            file.seek(0)
+            vouched = manifest.finish(path.name, hashlib.file_digest(file, "sha256").hexdigest())
+            with _whole(manifest_path(path)) as beside:
+                beside.write(str(vouched).encode())
     except OSError as error:
         raise InvalidInput(f"Cannot write {path}: {error.strerror or error}.") from None
     return written
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[io.BufferedRandom]:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    descriptor, unfinished = tempfile.mkstemp(".partial", ".afterwork-", path.parent)
+    try:
+        with open(descriptor, "w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(unfinished, path)
+    finally:
+        Path(unfinished).unlink(missing_ok=True)
 
 
 def _write_lines(file: IO[bytes], batches: _Batches) -> None:

@@ -59,6 +59,7 @@ class NewJob(_model(EnqueueOptions)):
 class Export(Body):
     filter: FilterBody = FilterBody()
     format: Literal["jsonl", "csv", "parquet"] = "jsonl"
+    with_manifest: bool = Field(default=False, description="Send a zip of the file and its manifest.")
 
 
 class FilterQuery(_model(Filter, BaseModel, _in_query)):

@@ -3,14 +3,17 @@
 import shutil
 import tempfile
 from pathlib import Path
+from zipfile import ZipFile
 
 from fastapi.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
 from afterwork.app import App
+from afterwork.model.checkpoint import manifest_path
 from afterwork.web.bodies import Export
 from afterwork.web.credentials import User
 
+ZIP = "application/zip"
 EXPORT_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
 
 
@@ -29,6 +32,11 @@ def export(app: App, user: User, wanted: Export) -> FileResponse:
     path = Path(tempfile.mkdtemp(prefix="afterwork-export-")) / f"jobs.{wanted.format}"
     try:
         app.jobs.export(path, by=user.name, **wanted.filter.as_keys())
+        if wanted.with_manifest:
+            with ZipFile(both := path.with_suffix(".zip"), "w") as archive:
+                for part in (path, manifest_path(path)):
+                    archive.write(part, part.name)
+            return _Download(both, media_type=ZIP, filename=both.name)
     except BaseException:
         shutil.rmtree(path.parent)
         raise

@@ -23,6 +23,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.NotFound: 404,
     errors.Conflict: 409,
     errors.MissingKey: 409,
+    errors.VerificationFailed: 409,
     errors.TierUnavailable: 503,
     errors.DatabaseUnavailable: 503,
     errors.DatabaseBusy: 503,

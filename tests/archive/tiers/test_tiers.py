@@ -11,15 +11,19 @@ import pytest
 import servers
 from afterwork import ArchivalPolicy, ConfigError, Conflict, SegmentDamaged, TierUnavailable
 from afterwork.archive.tiers.files import Folder
-from support import add_finished, command, count, folder_url, ids, passes, spread_over_tiers, sql, tiers_to, wait_until
-
-
-def parquet_files():
-    return sorted(
-        path
-        for path in Path("cold").rglob("*")
-        if path.is_file() and path.name not in ("_afterwork.json", "columns.schema")
-    )
+from support import (
+    add_finished,
+    command,
+    count,
+    files_in,
+    folder_url,
+    ids,
+    passes,
+    spread_over_tiers,
+    sql,
+    tiers_to,
+    wait_until,
+)
 
 
 def in_parquet(query="SELECT id FROM jobs ORDER BY id"):
@@ -72,7 +76,7 @@ def test_tiers_cascade_by_their_own_ages_and_no_move_resets_archived_at(make_app
         assert app.jobs.list(tag="t") == before
         app.clock.advance("1d")
     assert [one.tier for one in seen] == ["t1", "t2", "t3"] and len({one.at for one in seen}) == 1
-    assert (parquet_files(), make_app("sqlite:///warm.db").jobs.count()) == ([], 0)
+    assert (files_in(), make_app("sqlite:///warm.db").jobs.count()) == ([], 0)
 
 
 def test_get_list_stats_restore_and_purge_work_through_every_tier(tiered):
@@ -86,7 +90,7 @@ def test_get_list_stats_restore_and_purge_work_through_every_tier(tiered):
     passes(tiered)
     assert in_parquet() == [(job_id,) for job_id in groups[0] if job_id != groups[0][2]]
     assert tiered.archive.purge(older_than="0s").jobs_purged == 17
-    assert (parquet_files(), count(tiered, "garbage"), tiered.jobs.count()) == ([], 0, 3)
+    assert (files_in(), count(tiered, "garbage"), tiered.jobs.count()) == ([], 0, 3)
     assert command("jobs list --format json -u sqlite:///warm.db").json == []
 
 
@@ -98,7 +102,7 @@ def test_duckdb_queries_typed_columns_laid_out_by_queue_and_month(make_app, url)
     add_finished(app, 1, queue="mail", status="dead")
     app.schedules.cancel(app.schedules.create(app.task(name="t")(lambda: None), "@daily").name)
     passes(app)
-    folders = ["/".join(path.parts[2:4]) for path in parquet_files() if path.suffix == ".parquet"]
+    folders = ["/".join(path.parts[2:4]) for path in files_in() if path.suffix == ".parquet"]
     assert folders == ["queue=a%2F..%2Fb/month=2030-03", "queue=mail/month=2030-02", "queue=mail/month=2030-03"]
     columns = "queue, status, typeof(finished_at), payload->>'big', attempts[1].error, count(*)"
     assert in_parquet(f"SELECT {columns} FROM jobs GROUP BY ALL ORDER BY 1") == [
@@ -115,7 +119,7 @@ def test_many_passes_leave_few_files_with_each_job_once(make_app, new_database):
         job_ids += add_finished(app, 20)
         passes(app)
         app.clock.advance("6h")
-    assert (len(parquet_files()), in_parquet()) == (1, [(job_id,) for job_id in job_ids])
+    assert (len(files_in()), in_parquet()) == (1, [(job_id,) for job_id in job_ids])
     assert len({job.archived.at for job in app.jobs.find()}) == 12
 
 
@@ -162,7 +166,8 @@ def test_a_bucket_gets_few_objects_and_a_lookup_reads_little_of_one(make_app, ur
     bucket.download_file(stored.key, "copy.parquet")
     assert duckdb.sql("SELECT count(DISTINCT id), count(*) FROM 'copy.parquet'").fetchall() == [(10_000, 10_000)]
     assert app.archive.purge(older_than="0s").errors == []
-    assert [Path(one.key).name for one in bucket.objects.all() if one.size] == ["_afterwork.json", "columns.schema"]
+    left = [Path(one.key).name for one in bucket.objects.all() if one.size and "/_ledger/" not in one.key]
+    assert left == ["_afterwork.json", "columns.schema"]
 
 
 def test_a_target_that_is_the_source_is_refused_however_it_is_spelt(make_app, url, kind):
@@ -246,7 +251,7 @@ def test_verify_names_what_is_damaged_or_missing_and_others_go_on(tiered, make_a
     app = tiered
     in_cold, in_warm, in_local, _ = spread_over_tiers(app, lambda: add_finished(app, 5))
     assert app.archive.verify().ok
-    [file] = parquet_files()
+    [file] = files_in()
     content = bytearray(file.read_bytes())
     content[60] ^= 0xFF
     file.write_bytes(content)
@@ -300,8 +305,7 @@ def test_reconcile_after_the_source_was_restored_from_a_backup(make_app):
     history = [(job, job.archived) for job in app.jobs.find()]
     app.close()
     restored = make_app("sqlite:///backup.db", settings=settings)
-    [problem] = restored.archive.reconcile().problems
-    assert "queue gone" in problem and restored.archive.reconcile(forget_missing=True).problems == []
+    assert restored.archive.reconcile(source=restored.context.db.identity.name).problems == []
     assert [(job, job.archived.at) for job in restored.jobs.find()] == [(job, archived.at) for job, archived in history]
     assert restored.archive.verify().ok and restored.jobs.count() == len(history)
 
@@ -324,6 +328,8 @@ def test_a_missing_extra_says_what_to_install(make_app, monkeypatch):
 def test_a_reconciliation_in_the_middle_of_a_move_loses_nothing(make_app, url, monkeypatch):
     app = make_app(url, settings=tiers_to(folder_url()))
     job_ids, publish = add_finished(app, 5), Folder.publish
-    monkeypatch.setattr(Folder, "publish", lambda *given: (publish(*given), app.archive.reconcile()))
+    monkeypatch.setattr(
+        Folder, "publish", lambda *given: (publish(*given), given[1].endswith(".parquet") and app.archive.reconcile())
+    )
     passes(app)
     assert ids(app.jobs.find()) == job_ids == [job_id for (job_id,) in in_parquet()]

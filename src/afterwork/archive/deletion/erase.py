@@ -33,6 +33,9 @@ class Erasure:
 
     def run(self, on_progress: OnProgress | None = None) -> EraseResult:
         context, result, search = self._context, self._result, self._search
+        if not result.dry_run:
+            self._guard.require_in_step()  # a restored database cannot even tell which jobs there are
+            context.db.write(self._record_start)
         for hits in in_batches(search):
             removal.until_taken(context, hits, self._erase, lambda hit: search.matches(hit.record))
             if on_progress:
@@ -40,7 +43,7 @@ class Erasure:
         # An active schedule would go on making jobs from its arguments.
         result.unfinished += sum(search.matches(row.definition.template) for row in context.db.read(schedules.active))
         if not result.dry_run:
-            context.db.write(lambda tx: journal.record(tx, self._operation))
+            context.db.write(self._record_what_is_left)
             self._delete_old_objects()
         result.unreadable, result.unparsed = search.unreadable, search.unparsed
         if search.unparsed:
@@ -75,9 +78,19 @@ class Erasure:
         if self._result.redact:
             removal.put_back(tx, [(hit, redact(hit.record)) for hit in taken], self._context.archival)
 
+    def _record_start(self, tx: Tx) -> None:
+        journal.record(tx, self._operation)
+        journal.note_left(tx, self._operation.id, {"interrupted": 1})
+
+    def _record_what_is_left(self, tx: Tx) -> None:
+        result, search = self._result, self._search
+        unsearched = {"unreachable": result.unreachable, "unreadable": search.unreadable, "unparsed": search.unparsed}
+        journal.note_left(tx, self._operation.id, {**self._kept, "unfinished": result.unfinished, **unsearched})
+
     def _delete_old_objects(self) -> None:
         # All garbage, since any old copy of a segment may hold one of these jobs.
         left, result = collect_garbage(self._context), self._result
+        self._context.tiers.try_sync()
         stuck = sum(self._copies[place] for place in left.objects)
         result.erased -= stuck
         result.unreachable += stuck

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.floors import floor_of, spared_with_configured, with_configured
 from afterwork.archive.format.bloom import probes_for
 from afterwork.archive.query.get import Hit
-from afterwork.context import Context
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
 from afterwork.model.record import Record
 from afterwork.model.schedule import Count
 from afterwork.model.segment import Segment
-from afterwork.store import catalog, guards, journal, lookup
+from afterwork.store import catalog, garbage, guards, journal, ledger, lookup
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -22,8 +22,10 @@ class _RulesChanged(Exception):
 
 
 class Guard:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ArchiveContext, *, in_step: bool = False) -> None:
+        """`in_step` says that the caller has just compared the database with its tiers."""
         self._context = context
+        self._in_step = in_step
         self._load()
 
     def _load(self) -> None:
@@ -76,12 +78,16 @@ class Guard:
             self._pin(tx)
             versions = catalog.versions(tx, cleared, lock=True) if cleared else {}
             dropped = [segment for segment in cleared.values() if versions.get(segment.id) == segment.version]
+            unlisted = {segment.id for segment in ledger.unlisted(tx, dropped)}
+            dropped = [segment for segment in dropped if segment.id not in unlisted]
             removal.drop(tx, dropped)
+            garbage.charge_to(tx, operation.id)
             if dropped:
                 jobs = sum(segment.count.jobs for segment in dropped)
                 journal.record(tx, operation, jobs, sum(segment.stored_bytes for segment in dropped))
             return dropped
 
+        self.require_in_step()
         while True:
             cleared = self.cleared(segments)
             try:
@@ -104,9 +110,11 @@ class Guard:
             taken = removal.take(tx, allowed)
             if taken:
                 then(tx, taken)
+                garbage.charge_to(tx, operation.id)
                 journal.record(tx, operation, sum(Count.of(hit.record.queue).jobs for hit in taken))
             return taken
 
+        self.require_in_step()
         while True:
             kept = {hit.record.id: why for hit in hits if (why := self.objection(hit.record, redacting=redacting))}
             allowed = [hit for hit in hits if hit.record.id not in kept]
@@ -114,6 +122,12 @@ class Guard:
                 return self._context.db.write(work) if allowed else [], kept
             except _RulesChanged:
                 self._load()
+
+    def require_in_step(self) -> None:
+        """A restored database lacks the newer holds, so it may destroy nothing, not even in its own tables."""
+        if not self._in_step:
+            self._context.tiers.sync()
+            self._in_step = True
 
     def _pin(self, tx: Tx) -> None:
         if guards.epoch(tx, pin=True) != self._epoch:

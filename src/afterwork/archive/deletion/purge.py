@@ -1,5 +1,6 @@
 """Deletes archived jobs, whole segments at a time wherever the headers allow it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 from uuid import UUID
@@ -7,22 +8,28 @@ from uuid import UUID
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit
-from afterwork.model.errors import SegmentDamaged, SegmentMissing, TierUnavailable
+from afterwork.archive.retention.garbage import collect_garbage
+from afterwork.model.errors import AfterworkError, SegmentDamaged, SegmentMissing, TierUnavailable
 from afterwork.model.results import OnProgress, PurgeResult
 from afterwork.model.schedule import Count
 from afterwork.model.segment import Segment
-from afterwork.store import catalog
+from afterwork.store import catalog, journal
 from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
 
 # A transaction ends at this many stored bytes, so that it never holds SQLite's one lock for long.
 _BATCH_BYTES = 32 << 20
 
 
 class Purge:
-    def __init__(self, context: ArchiveContext, operation: Operation, *, dry_run: bool = False) -> None:
+    def __init__(
+        self, context: ArchiveContext, operation: Operation, *, dry_run: bool = False, in_step: bool = False
+    ) -> None:
         self._context = context
         self._operation = operation
-        self._guard = Guard(context)
+        self._guard = Guard(context, in_step=in_step)
+        self._freed: Counter[tuple[str, str]] = Counter()  # bytes, by the object that has to go first
+        self._unread = 0
         self.result = PurgeResult(UUID(operation.id), dry_run)
 
     def run(
@@ -59,7 +66,21 @@ class Purge:
             done += sum(segment.jobs for segment in page)
             if on_progress:
                 on_progress(min(done, total), total)
+        if self._unread and not result.dry_run:
+            database.write(self._note_unread)
         return result
+
+    def delete_old_objects(self) -> None:
+        """Space counts as freed only once its object is gone."""
+        left, result = collect_garbage(self._context), self.result
+        result.errors += [error for error in left.errors if error not in result.errors]
+        result.bytes_left = sum(self._freed[place] for place in left.objects)
+        result.bytes_freed -= result.bytes_left
+        self._context.tiers.try_sync()
+
+    def _note_unread(self, tx: Tx) -> None:
+        journal.record(tx, self._operation)
+        journal.note_left(tx, self._operation.id, {"unreachable": self._unread})
 
     def _purge_whole(self, segments: Sequence[Segment], until_for: Callable[[str], int | None]) -> None:
         dropped = segments
@@ -68,7 +89,7 @@ class Purge:
             self._context.db.dialect.make_way()
         for segment in dropped:
             self._count(segment, segment.jobs)
-            self.result.bytes_freed += segment.stored_bytes
+            self._free(segment, segment.stored_bytes)
         gone = {segment.id for segment in dropped}
         for segment in segments:
             if segment.id not in gone and (fresh := self._reread(segment)):
@@ -83,7 +104,7 @@ class Purge:
             records = self._context.tiers.records(segment)
         except (SegmentDamaged, TierUnavailable) as error:
             if not (isinstance(error, SegmentMissing) and self._reread(segment) is None):
-                result.errors += [] if str(error) in result.errors else [str(error)]
+                self._fail(segment, error)
             return
         hits = [Hit(record, b"", segment) for record in records if segment.archived_at_of(record) <= until]
         if blanket:
@@ -92,12 +113,23 @@ class Purge:
             kept = [why for hit in hits if (why := guard.objection(hit.record))]
             purged = len(hits) - len(kept)
         else:
-            taken, objections = guard.destroy_jobs(self._operation, hits)
+            try:
+                taken, objections = guard.destroy_jobs(self._operation, hits)
+            except SegmentDamaged as error:
+                return self._fail(segment, error)
             purged, kept = len(taken), list(objections.values())
         self._count(segment, purged)
-        result.bytes_freed += segment.stored_bytes * purged // (segment.jobs + len(segment.removed))
+        self._free(segment, segment.stored_bytes * purged // (segment.jobs + len(segment.removed)))
         for why in kept:
             result.keep(why)
+
+    def _free(self, segment: Segment, size: int) -> None:
+        self.result.bytes_freed += size
+        self._freed[segment.tier, segment.object] += size
+
+    def _fail(self, segment: Segment, error: AfterworkError) -> None:
+        self._unread += segment.jobs
+        self.result.errors += [] if str(error) in self.result.errors else [str(error)]
 
     def _reread(self, segment: Segment) -> Segment | None:
         found = self._context.db.read(lambda tx: catalog.in_object(tx, segment.tier, segment.object))

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from afterwork.archive.context import ArchiveContext
+from afterwork.archive.format import codec
 from afterwork.archive.format.segment import reseal_all, store_locally
 from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.config.policy import ArchivalConfig
+from afterwork.model.errors import SegmentDamaged
 from afterwork.model.job import LOCAL
 from afterwork.model.record import Record
 from afterwork.model.segment import Segment
-from afterwork.store import catalog, finished, garbage
+from afterwork.store import catalog, finished, garbage, ledger
 from afterwork.store.transaction import Tx
 
 
@@ -24,9 +26,13 @@ def take(tx: Tx, hits: Sequence[Hit]) -> list[Hit]:
         if hit.segment:
             by_segment.setdefault(hit.segment.id, []).append(hit)
     emptied, marked = [], set()
-    for header in catalog.lock(tx, by_segment).values() if by_segment else ():
+    headers = list(catalog.lock(tx, by_segment).values()) if by_segment else []
+    for header in ledger.unlisted(tx, headers):
+        raise unlisted(header)
+    for header in headers:
         removed = set(header.removed)
-        present = [hit for hit in by_segment[header.id] if hit.record.id not in removed]
+        read = [hit for hit in by_segment[header.id] if hit.segment and hit.segment.checksum == header.checksum]
+        present = [hit for hit in read if hit.record.id not in removed]
         taken += present
         if len(present) == header.jobs:
             emptied.append(header)
@@ -42,6 +48,10 @@ def drop(tx: Tx, headers: Sequence[Segment]) -> None:
     """Removes whole segments. The caller holds their locks."""
     catalog.drop(tx, headers)
     garbage.record(tx, {(header.tier, header.object) for header in headers if header.tier != LOCAL})
+
+
+def unlisted(header: Segment) -> SegmentDamaged:
+    return codec.damaged(header, "it is not as the ledger lists it")
 
 
 def put_back(tx: Tx, changed: Sequence[tuple[Hit, Record]], config: ArchivalConfig) -> None:

@@ -14,6 +14,7 @@ from afterwork.model.errors import SegmentDamaged, VerificationFailed
 from afterwork.model.ids import new_id
 from afterwork.model.instants import DAY, month_of
 from afterwork.model.job import LOCAL
+from afterwork.model.ledger import new_salt
 from afterwork.model.record import Record, decode_record, encode_record
 from afterwork.model.segment import ALL_REDACTED, Segment, SegmentIndex, locators_for
 from afterwork.store import catalog
@@ -85,6 +86,7 @@ def seal(lines: list[bytes], queue: str, status: str, stamp: Stamp, config: Arch
         encrypted=sum([label.key_id is not None for label in labels]),
         tier=LOCAL,
         object=segment_id,
+        salt=new_salt(),
     )
     if len(labels) != len(lines) or (config.verify_compression and not _round_trips(header, body, plain)):
         raise VerificationFailed(f"A {name} body for queue {queue} did not read back whole, so nothing moved.")

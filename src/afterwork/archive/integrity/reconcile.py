@@ -1,127 +1,218 @@
-"""Rebuilds the catalog from the tiers, after the database was lost or restored from a backup."""
+"""Brings the database into step with its tiers, after it was lost, restored from a backup, moved or copied."""
 
-from msgspec.structs import replace
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
-from afterwork.archive.format.segment import index_for
+from afterwork.archive.deletion.guard import Guard
+from afterwork.archive.integrity.adopt import adopt, take_out, was_erased
+from afterwork.archive.integrity.catch_up import CaughtUp, LedgerBroken, catch_up
+from afterwork.archive.integrity.takeover import choose_source
 from afterwork.archive.query.get import Hit, get_jobs
-from afterwork.archive.tiers.base import Tier
-from afterwork.model.errors import Conflict, SegmentDamaged, SegmentMissing, UnsupportedFormat
+from afterwork.archive.retention.garbage import collect_garbage
+from afterwork.archive.retention.scheduled_pass import forget_errors
+from afterwork.archive.tiers import custody
+from afterwork.archive.tiers.ledger_copy import LedgerCopy
+from afterwork.model.errors import OutOfStep, SegmentDamaged, SegmentMissing, UnsupportedFormat
 from afterwork.model.ids import FINGERPRINT_SIZE, id_fingerprints
-from afterwork.model.record import decode_record, lines_of
+from afterwork.model.record import redact
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
-from afterwork.store import catalog, garbage, jobs, journal, lookup, meta
+from afterwork.model.text import counted
+from afterwork.store import catalog, garbage, journal, ledger, lookup, meta
 from afterwork.store.journal import Operation
+from afterwork.store.ledger_opening import begin_again, ensure_open
 from afterwork.store.transaction import Tx
+
+_BATCH = 500
+_AGAIN = "done again after a restore from a backup"
 
 
 class Reconciliation:
-    """Where the database and a tier both have a job, the copy whose life got further is kept."""
-
     def __init__(self, context: ArchiveContext, by: str) -> None:
         context.db.require_queue("reconcile")
         self._context = context
         self._operation = Operation("reconcile", by, context.db.now())
         self._result = ReconcileResult()
+        self._state = CaughtUp()
 
-    def run(self, source: str | None, forget_missing: bool) -> ReconcileResult:
-        context, result = self._context, self._result
-        for error in self._context.tiers.check().values():
+    def run(self, source: str | None, forget_missing: bool, new_ledger: bool) -> ReconcileResult:
+        context, database, result = self._context, self._context.db, self._result
+        for error in context.tiers.check().values():
             raise error
-        self._become(source)
-        present = {tier.name: set(tier.objects(context.db.identity.name)) for tier in self._context.tiers.remote()}
-        for tier in self._context.tiers.remote():
-            # Newest first, so that of two equal copies the later one is kept.
-            for name in sorted(present[tier.name], key=lambda name: name.rpartition("/")[2], reverse=True):
-                try:
-                    self._adopt_object(tier, name)
-                except (SegmentDamaged, UnsupportedFormat) as error:
-                    result.problems.append(str(error))
-        dangling = [
-            header
-            for header in catalog.headers(context.db)
-            if header.tier in present and header.object not in present[header.tier] and self._is_missing(header)
-        ]
-        for header in dangling:
-            if forget_missing or self._found_elsewhere(header, {other.id for other in dangling}):
-                context.db.write(lambda tx: self._forget(tx, header))  # noqa: B023
-                result.headers_dropped += 1
-            else:
-                result.problems.append(
-                    f"{self._context.tiers[header.tier].missing(header)} If it was purged after the backup was made, "
-                    "reconcile with --forget-missing."
-                )
+        ensure_open(database)
+        copies = choose_source(context, source, forget_missing)
+        self._operation.details.update(
+            {"source": source} if source else {}, **{"new_ledger": True} if new_ledger else {}
+        )
+        try:
+            self._state = catch_up(database, copies, self._operation)
+        except LedgerBroken:
+            if not new_ledger:
+                raise
+            database.write(begin_again)
+            self._state = catch_up(database, [], self._operation)
+        result.entries_added, result.holds_restored = self._state.entries, self._state.holds
+        result.problems += [] if new_ledger else self._state.problems
+        present = {tier.name: set(tier.objects(database.identity.name)) for tier in context.tiers.remote()}
+        lost, needed = self._adopt_all(present)
+        self._forget_dangling(present, needed, forget_missing)
+        self._forget_awaited(lost, forget_missing)
+        self._erase_again()
+        self._purge_again(self._state.replay.returned - needed)
+        self._finish(copies, new_ledger)
         return result
 
-    def _become(self, source: str | None) -> None:
-        """A new database takes over a lost one's objects only when told whose, as tiers may be shared."""
-        database = self._context.db
-        own, sources = (
-            database.identity.name,
-            {name for tier in self._context.tiers.remote() for name in tier.sources()},
+    def _adopt_all(self, present: dict[str, set[str]]) -> tuple[set[str], set[str]]:
+        """Returns the ledger's segments that no tier has, and the segments that may have to stand in for them."""
+        database, state = self._context.db, self._state
+        unknown: list[Segment] = []
+        stale: set[tuple[str, str]] = set()  # objects with jobs that must not stay in them
+        for tier in self._context.tiers.remote():
+            for name in present[tier.name]:
+                if not database.write(lambda tx: garbage.take_over(tx, tier.name, name)):  # noqa: B023
+                    continue
+                known = {one.id: one for one in database.read(lambda tx: catalog.in_object(tx, tier.name, name))}  # noqa: B023
+                stale.update((tier.name, name) for one in known.values() if one.removed)
+                try:
+                    unknown += [one for one in tier.headers(name) if one.id not in known]
+                except (SegmentDamaged, UnsupportedFormat) as error:
+                    self._result.problems.append(str(error))
+        # Newest first, so that of two equal copies the later one is kept.
+        unknown.sort(key=lambda header: header.id, reverse=True)
+        unread: set[tuple[str, str]] = set()
+        lost = state.awaited - self._adopt([one for one in unknown if one.id in state.awaited], stale, unread)
+        needed = state.replay.still_needed(lost | self._unreadable_successors(present))
+        others = [one for one in unknown if one.id not in state.awaited]
+        wanted = {one.id for one in others if one.id in needed or one.id not in state.replay.entry_of}
+        self._adopt([one for one in others if one.id in wanted], stale, unread)
+        stale.update((one.tier, one.object) for one in others if one.id not in wanted)
+        # Only now, or the collector could delete segments of an object that are not adopted yet.
+        database.write(lambda tx: garbage.record(tx, stale - unread))
+        return lost, needed
+
+    def _adopt(self, headers: Iterable[Segment], stale: set[tuple[str, str]], unread: set[tuple[str, str]]) -> set[str]:
+        adopted = set()
+        for header in headers:
+            try:
+                if not adopt(self._context, header, self._state, self._operation, self._result):
+                    stale.add((header.tier, header.object))
+                adopted.add(header.id)
+            except (SegmentDamaged, UnsupportedFormat) as error:
+                unread.add((header.tier, header.object))
+                self._result.problems.append(str(error))
+        return adopted
+
+    def _unreadable_successors(self, present: dict[str, set[str]]) -> set[str]:
+        return {one.id for one in self._without_object(present)} - self._state.replay.returned
+
+    def _without_object(self, present: dict[str, set[str]]) -> list[Segment]:
+        headers = catalog.headers(self._context.db)
+        return [one for one in headers if one.tier in present and one.object not in present[one.tier]]
+
+    def _forget_dangling(self, present: dict[str, set[str]], needed: set[str], forget_missing: bool) -> None:
+        context = self._context
+        dangling = [header for header in self._without_object(present) if self._is_missing(header)]
+        ids, erased = {header.id for header in dangling}, _split(id_fingerprints(self._state.replay.erased))
+        for header in dangling:
+            accounted = header.id in self._state.replay.returned and header.id not in needed
+            accounted = accounted or self._found_elsewhere(header, ids, erased)
+            if not (accounted or forget_missing):
+                self._result.problems.append(
+                    f"{context.tiers[header.tier].missing(header)} Restore it, or reconcile with --forget-missing."
+                )
+                continue
+            operation = self._operation if accounted else self._forgetting(header.id, header.tier, header.queue)
+
+            def forget(tx: Tx) -> None:
+                catalog.drop(tx, list(catalog.lock(tx, [header.id]).values()))  # noqa: B023
+                journal.record(tx, operation, 0 if accounted else header.jobs)  # noqa: B023
+
+            context.db.write(forget)
+            self._result.headers_dropped += 1
+
+    def _forget_awaited(self, lost: set[str], forget_missing: bool) -> None:
+        """Takes out of the ledger what was not adopted: segments whose jobs are all elsewhere, and lost ones."""
+        for segment_id in sorted(self._state.awaited):
+            known = self._state.replay.segments[segment_id]
+            if segment_id in lost and not forget_missing:
+                self._result.problems.append(
+                    f"Segment {segment_id} ({counted(known.jobs)}) is in the ledger, but cannot be taken from tier "
+                    f"{known.tier}. Restore it, or reconcile with --forget-missing."
+                )
+            elif segment_id not in self._state.entered:
+                self._context.db.write(partial(self._unlist, segment_id, segment_id in lost))
+
+    def _unlist(self, segment_id: str, lost: bool, tx: Tx) -> None:
+        known = self._state.replay.segments[segment_id]
+        catalog.discard_remains(tx, segment_id)
+        ledger.pending(tx).entry.dropped[segment_id] = known
+        journal.record(tx, self._forgetting(segment_id, known.tier) if lost else self._operation, lost * known.jobs)
+
+    def _erase_again(self) -> None:
+        context, state = self._context, self._state
+        erasing, redacting = (
+            Operation(action, self._operation.by, self._operation.at, None, _AGAIN) for action in ("erase", "redact")
         )
-        if source in (None, own) and (own in sources or not sources or source):
-            return
-        if source not in sources:
-            raise Conflict(
-                f"The tiers hold nothing of {source or 'this database'}; to take over the history of a lost one, "
-                f"name it with --source: {', '.join(sorted(sources)) or '(none found)'}."
-            )
-        if own in sources:
-            raise Conflict(f"This database already has objects in the tiers, as {own}, so it cannot become {source}.")
-        database.write(lambda tx: meta.put(tx, "name", source))
-        database.check_version()
-
-    def _adopt_object(self, tier: Tier, name: str) -> None:
-        database = self._context.db
-        if not database.write(lambda tx: garbage.take_over(tx, tier.name, name)):
-            return
-        known = {header.id: header for header in database.read(lambda tx: catalog.in_object(tx, tier.name, name))}
-        whole = [not known[one.id].removed if one.id in known else self._adopt(one) for one in tier.headers(name)]
-        # Only now, or the collector could delete segments of the object that are not adopted yet.
-        if not all(whole):
-            database.write(lambda tx: garbage.record(tx, [(tier.name, name)]))
-
-    def _adopt(self, header: Segment) -> bool:
-        """Returns whether every job of the segment was taken."""
-        context, plain = self._context, self._context.tiers.plain(header)
-        found = [Hit(decode_record(line), line, header) for line in lines_of(plain)]
-        ids = [hit.record.id for hit in found]
-
-        def work(tx: Tx) -> tuple[int, int]:
-            meta.lock_for_adding_history(tx)
-            if catalog.versions(tx, [header.id]):  # a move that was under way has just listed it
-                return len(found), 0
-            existing = get_jobs(context, ids, self._pass_over_missing)
-            erased = lookup.erased_among(tx, ids)
-            kept = [
-                hit.record.id
-                for hit in found
-                if (hit.record.redacted or hit.record.id not in erased)
-                and _supersedes(hit, existing.get(hit.record.id))
+        remaining = iter(state.replay.erased)
+        while ids := list(islice(remaining, _BATCH)):
+            back = [hit for hit in get_jobs(context, ids, lambda *_: None).values() if was_erased(hit, state)]
+            blanked = [
+                hit for hit in back if hit.record.finished_at is not None and not state.replay.erased[hit.record.id]
             ]
-            older = [existing[job_id] for job_id in kept if job_id in existing]
-            ended = [hit for hit in older if hit.record.finished_at is not None]
-            unfinished = [hit.record.id for hit in older if hit.record.finished_at is None]
-            if len(removal.take(tx, ended)) + jobs.remove(tx, unfinished) != len(older):
-                raise Conflict("Jobs changed during the reconciliation; stop the workers and run it again.")
-            if kept:
-                removed = tuple(sorted(set(ids).difference(kept)))
-                catalog.add(tx, [(replace(header, jobs=len(kept), removed=removed), index_for(header, plain))])
-                journal.record(tx, self._operation, len(kept), header.stored_bytes)
-            return len(kept), len(older)
 
-        added, superseded = context.db.write(work)
-        self._result.segments_added += bool(added)
-        self._result.jobs_added += added - superseded
-        self._result.duplicates_removed += superseded + len(found) - added
-        return added == len(found)
+            # Not through the guard: these were erased before any hold that covers them now.
+            def work(tx: Tx) -> None:
+                take_out(tx, back)  # noqa: B023
+                removal.put_back(tx, [(hit, redact(hit.record)) for hit in blanked], context.archival)  # noqa: B023
+                for operation, jobs in ((erasing, len(back) - len(blanked)), (redacting, len(blanked))):  # noqa: B023
+                    if jobs:
+                        journal.record(tx, operation, jobs)
 
-    def _pass_over_missing(self, _: Segment, error: Exception) -> None:
-        if not isinstance(error, SegmentMissing):
-            raise error
+            if back:
+                context.db.write(work)
+                self._result.jobs_erased += len(back)
+
+    def _purge_again(self, segment_ids: set[str]) -> None:
+        """What adoption has left in a segment that the ledger had replaced was purged after the backup."""
+        context, guard = self._context, Guard(self._context, in_step=True)
+        operation = Operation("purge", self._operation.by, self._operation.at, None, _AGAIN)
+        for header in [one for one in catalog.headers(context.db) if one.id in segment_ids]:
+            try:
+                hits = [Hit(record, b"", header) for record in context.tiers.records(header)]
+                self._result.jobs_purged += len(guard.destroy_jobs(operation, hits)[0])
+            except (SegmentDamaged, UnsupportedFormat) as error:
+                self._result.problems.append(str(error))
+
+    def _finish(self, copies: list[LedgerCopy], new_ledger: bool) -> None:
+        context, database = self._context, self._context.db
+        # An entry of its own, so that a database which this one replaces finds itself behind.
+        database.write(lambda tx: journal.record(tx, self._operation))
+        if new_ledger:
+            database.write(begin_again)
+        known = database.read(custody.known_tiers)
+        for copy in copies:
+            tier = copy.tier
+            same = tier.name in known and known[tier.name].identity == tier.identify()
+            if same or not custody.lacks_objects(database, tier):
+                custody.publish(database, copy, after=custody.shared_entries(database, copy))
+
+        def end(tx: Tx) -> None:
+            meta.put(tx, "reconciling", "")
+            forget_errors(tx, custody.RECONCILE)
+
+        database.write(end)
+        try:
+            self._result.problems += collect_garbage(context).errors
+            context.tiers.sync()
+        except OutOfStep as error:
+            self._result.problems.append(str(error))
+
+    def _forgetting(self, segment_id: str, tier: str, queue: str | None = None) -> Operation:
+        details = {"segment": segment_id, "tier": tier}
+        return Operation("forget", self._operation.by, self._operation.at, queue, None, details)
 
     def _is_missing(self, header: Segment) -> bool:
         try:
@@ -130,7 +221,7 @@ class Reconciliation:
             return True
         return False
 
-    def _found_elsewhere(self, header: Segment, dangling: set[str]) -> bool:
+    def _found_elsewhere(self, header: Segment, dangling: set[str], erased: set[bytes]) -> bool:
         """Its body is gone, but its locators still tell which jobs it had."""
         removed = id_fingerprints(header.removed)
 
@@ -140,25 +231,11 @@ class Reconciliation:
                 others = [
                     found for owner, found in lookup.fingerprints_between(tx, low_id, high_id) if owner not in dangling
                 ]
-                if not _split(marks) <= _split(b"".join([removed, *others])):
+                if not _split(marks) - erased <= _split(b"".join([removed, *others])):
                     return False
             return True
 
         return self._context.db.read(check)
-
-    def _forget(self, tx: Tx, header: Segment) -> None:
-        catalog.drop(tx, list(catalog.lock(tx, [header.id]).values()))
-        details = {"segment": header.id, "tier": header.tier}
-        journal.record(
-            tx, Operation("forget", self._operation.by, self._operation.at, header.queue, None, details), header.jobs
-        )
-
-
-def _supersedes(found: Hit, existing: Hit | None) -> bool:
-    if existing is None or found.recency > existing.recency:
-        return True
-    # Between equals, the tier's copy has the true archived_at; one in the database came back with a backup.
-    return found.recency == existing.recency and (existing.segment is None or existing.segment.tier == "local")
 
 
 def _split(fingerprints: bytes) -> set[bytes]:

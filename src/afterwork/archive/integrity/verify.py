@@ -1,23 +1,35 @@
-"""Checks every segment against its header and its locators."""
+"""Checks the ledger, the database and the tiers against each other, and every segment against its header."""
+
+from collections.abc import Sequence
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format import codec
 from afterwork.archive.format.segment import index_for
+from afterwork.archive.integrity import audit
+from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.retention.index import value_bloom_for
-from afterwork.model.errors import SegmentDamaged, TierUnavailable, UnsupportedFormat
+from afterwork.model.checkpoint import Checkpoint
+from afterwork.model.errors import SegmentDamaged, TierUnavailable, UnsupportedFormat, VerificationFailed
+from afterwork.model.ledger import listed
 from afterwork.model.record import id_of_line, lines_of
 from afterwork.model.results import OnProgress, VerifyResult
 from afterwork.model.segment import Segment
-from afterwork.store import catalog
+from afterwork.model.signing import PublicKey
+from afterwork.store import catalog, journal
 
 
-def verify(context: ArchiveContext, on_progress: OnProgress | None = None) -> VerifyResult:
+def verify(
+    context: ArchiveContext, on_progress: OnProgress | None, checkpoint: Checkpoint | None, keys: Sequence[PublicKey]
+) -> VerifyResult:
     result, down, done = VerifyResult(), set(), 0
+    # The digest of each header as it was used, so that one which is false only for that moment does not pass.
+    read: dict[str, str] = {}
     total = sum(row.jobs for row in context.db.read(lambda tx: catalog.totals(tx, with_schedules=True)))
     for header in catalog.headers(context.db):
         try:
             if header.tier not in down:
                 _check(context, header)
+                read |= {header.id: listed(header).digest} if header.salt else {}
                 result.segments += 1
                 result.jobs += header.jobs
         except TierUnavailable as error:
@@ -29,7 +41,45 @@ def verify(context: ArchiveContext, on_progress: OnProgress | None = None) -> Ve
         done += header.jobs
         if on_progress:
             on_progress(done, max(done, total))
+    if context.db.identity.role == "queue":
+        _check_ledger(context, result, checkpoint, keys, read)
+        for tier in context.tiers.remote():
+            try:
+                result.problems += [] if tier.name in down else audit.in_tier(context, tier)
+            except TierUnavailable as error:
+                result.problems.append(str(error))
+    elif checkpoint or keys:
+        context.db.require_queue("be held against a checkpoint or a key")
     return result
+
+
+def _check_ledger(
+    context: ArchiveContext,
+    result: VerifyResult,
+    checkpoint: Checkpoint | None,
+    keys: Sequence[PublicKey],
+    read: dict[str, str],
+) -> None:
+    if checkpoint and checkpoint.public_key:
+        keys = checkpoint.keys(keys)
+        try:
+            checkpoint.require_signed(keys)
+        except VerificationFailed as error:
+            result.problems.append(str(error))
+    replay = Replay(keys, checkpoint.entry if checkpoint else 0)
+    differences = audit.audit(context.db, replay)
+    result.problems += audit.against(context.db, replay, checkpoint, keys) + differences
+    for segment_id, _ in () if differences or not replay.head.number else read.items() - replay.digests.items():
+        result.problems.append(f"Segment {segment_id} was not as the ledger lists it when it was read.")
+    result.entries, result.signed = replay.head.number, bool(keys)
+    if replay.unsigned:
+        result.notes.append(
+            f"A process without the signing key wrote {audit.entries_text(replay.unsigned)}; "
+            "no archived job was touched there."
+        )
+    if checkpoint:
+        result.notes += [audit.unproved_text(replay)] if replay.unproved and not keys else []
+        result.destroyed = [journal.to_entry(line) for line in replay.destroyed.values() if line.jobs]
 
 
 def _check(context: ArchiveContext, header: Segment) -> None:

@@ -21,6 +21,7 @@ from afterwork.model.segment import Segment
 from afterwork.store import finished, journal
 from afterwork.store.bounded_reads import is_cut_short, next_limit
 from afterwork.store.journal import Operation
+from afterwork.store.ledger_opening import ensure_open
 from afterwork.store.transaction import Tx
 
 _T = TypeVar("_T")
@@ -104,6 +105,7 @@ class Archiver:
         self, on_batch: Callable[[], object], should_stop: Callable[[], bool], max_batches: int | None = None
     ) -> ArchiveResult:
         """A failure ends the work on its own queue only, and is kept in `failures`."""
+        ensure_open(self._database)
         # With two threads, one batch is compressed while the database works on another.
         lanes = 2 if self._database.dialect.concurrent_writers and max_batches is None else 1
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import refused_deadlines
 from afterwork.archive.deletion.guard import Guard
 from afterwork.config.policy import ArchivalPolicy
-from afterwork.context import Context
 from afterwork.model.durations import format_duration
 from afterwork.model.job import FINAL_STATUSES, LOCAL
 from afterwork.model.results import Life
@@ -14,7 +14,7 @@ from afterwork.store import catalog, guards
 from afterwork.store.guards import ALL_QUEUES
 
 
-def explain(context: Context, queue: str | None) -> list[Life]:
+def explain(context: ArchiveContext, queue: str | None) -> list[Life]:
     guard, stored = Guard(context), context.db.read(lambda tx: [*guards.read_floors(tx), *guards.read_spared(tx)])
     names = [queue] if queue else [*sorted({*context.policies.queues, *stored} - {ALL_QUEUES}), ALL_QUEUES]
     refused, totals = refused_deadlines(context, names), context.db.read(catalog.totals)
@@ -34,7 +34,9 @@ def policy_in_words(lives: Iterable[Life]) -> dict[str, dict[tuple[str, ...], li
     return queues
 
 
-def _steps(context: Context, queue: str, status: str, guard: Guard, refusal: str | None, archived: bool) -> list[str]:
+def _steps(
+    context: ArchiveContext, queue: str, status: str, guard: Guard, refusal: str | None, archived: bool
+) -> list[str]:
     floor, spared = timedelta(microseconds=guard.floor(queue)), guard.spares(queue)
     policy = context.policies.for_queue(queue)
     age, purge_age = policy.age_for(status), None if spared else policy.purge_age
@@ -65,7 +67,7 @@ def _steps(context: Context, queue: str, status: str, guard: Guard, refusal: str
     return [*steps, *_deadlines(policy, refusal), *kept]
 
 
-def _moves(context: Context, stay: timedelta | None) -> Iterator[str]:
+def _moves(context: ArchiveContext, stay: timedelta | None) -> Iterator[str]:
     tiers = context.settings.tiers
     tier, moved_after = tiers[LOCAL], timedelta()
     while tier.route.target and tier.route.move_after is not None:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.retention.move import Move, Overtaken
 from afterwork.context import Context
-from afterwork.model.errors import AfterworkError, DatabaseError, TierUnavailable
+from afterwork.model.errors import AfterworkError, DatabaseError, OutOfStep, TierUnavailable
 from afterwork.model.ids import age_of
-from afterwork.store import catalog, garbage
+from afterwork.model.ledger import Ending
+from afterwork.store import catalog, garbage, journal
 from afterwork.store.garbage import Entry
+from afterwork.store.transaction import Tx
 
 _ROUNDS = 5
 
@@ -26,6 +28,7 @@ def collect_garbage(context: ArchiveContext, should_stop: Callable[[], bool] = l
     reached: dict[str, bool] = {}
     swept: set[str] = set()
     for _ in range(_ROUNDS):  # a rewrite makes garbage of its own
+        reached = {tier: False for tier, up in reached.items() if not up}
         by_object: dict[tuple[str, str], list[Entry]] = {}
         for entry in context.db.read(garbage.entries):
             place = entry.tier, entry.object
@@ -37,7 +40,7 @@ def collect_garbage(context: ArchiveContext, should_stop: Callable[[], bool] = l
             try:
                 if tier not in reached:
                     reached[tier] = False
-                    reached[tier] = bool(context.tiers[tier].identify())
+                    reached[tier] = bool(context.tiers.writable(tier, deleting=True))
                 if not reached[tier]:
                     left.objects.add((tier, name))
                     continue
@@ -45,7 +48,7 @@ def collect_garbage(context: ArchiveContext, should_stop: Callable[[], bool] = l
                 swept.update(entry.id for entry in entries)
             except Overtaken:
                 continue
-            except DatabaseError:
+            except (DatabaseError, OutOfStep):
                 raise
             except AfterworkError as error:
                 reached[tier] = not isinstance(error, TierUnavailable)
@@ -74,6 +77,17 @@ def _delete(context: ArchiveContext, entries: list[Entry]) -> None:
         rewrite.run()
         if rewrite.damaged:
             raise rewrite.damaged[0]
+        context.tiers.writable(tier.name, deleting=True)
     tier.delete(name)
     done = [entry.id for entry in entries if entry.replaces is None or age_of(entry.id) > garbage.SLOW_WRITER]
-    context.db.write(lambda tx: garbage.forget(tx, done))
+    now = context.db.now()
+
+    def forget(tx: Tx) -> None:
+        # Locked first, so that of two collectors the later one sees that nothing is left.
+        endings = {one: journal.lock_ending(tx, one) for one in sorted({e.operation for e in entries if e.operation})}
+        garbage.forget(tx, done)
+        for operation_id, ending in endings.items():
+            if not garbage.is_charged(tx, operation_id):
+                journal.set_ending(tx, operation_id, Ending(ending.left, now))
+
+    context.db.write(forget)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from uuid import UUID
 
+from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.retention.deadlines import Deadline, deadlines, last_met
 from afterwork.archive.retention.scheduled_pass import routes
-from afterwork.context import Context
 from afterwork.model.instants import SECOND, span, to_datetime
 from afterwork.model.job import FINAL_STATUSES, LOCAL
 from afterwork.model.results import Lag
@@ -15,7 +15,7 @@ from afterwork.store.catalog import Totals
 from afterwork.store.transaction import Tx
 
 
-def measure_lag(context: Context) -> list[Lag]:
+def measure_lag(context: ArchiveContext) -> list[Lag]:
     """The worst lag of each step, queue and tier that is behind at all, worst first."""
     guard, totals = Guard(context), context.db.read(catalog.totals)
     worst: dict[tuple[str, str, str], Lag] = {}
@@ -27,7 +27,7 @@ def measure_lag(context: Context) -> list[Lag]:
     return list(worst.values())
 
 
-def held_past_deadline(context: Context) -> dict[str, dict[str, int]]:
+def held_past_deadline(context: ArchiveContext) -> dict[str, dict[str, int]]:
     held: dict[str, dict[str, int]] = {}
     for (step, queue), met in context.db.read(last_met).items() if context.policies.has_deadlines else ():
         if met.held:
@@ -35,7 +35,7 @@ def held_past_deadline(context: Context) -> dict[str, dict[str, int]]:
     return held
 
 
-def _archiving(context: Context, guard: Guard) -> Iterator[Lag]:
+def _archiving(context: ArchiveContext, guard: Guard) -> Iterator[Lag]:
     for (queue, status), oldest in context.db.probe(finished.oldest).items():
         policy = context.policies.for_queue(queue)
         age, deleting = policy.age_for(status), policy.action == "delete"
@@ -54,7 +54,7 @@ def _archiving(context: Context, guard: Guard) -> Iterator[Lag]:
                 )
 
 
-def _moving(context: Context, guard: Guard, totals: list[Totals]) -> Iterator[Lag]:
+def _moving(context: ArchiveContext, guard: Guard, totals: list[Totals]) -> Iterator[Lag]:
     ages = {tier: route.move_after for tier, route in routes(context.settings.tiers).items()}
     for row in totals if context.policies.default.enabled else ():
         if (age := ages.get(row.tier)) is not None:
@@ -62,7 +62,7 @@ def _moving(context: Context, guard: Guard, totals: list[Totals]) -> Iterator[La
             yield Lag("move", row.queue, row.tier, late / SECOND, to_datetime(row.oldest_archived))
 
 
-def _purging(context: Context, guard: Guard, totals: list[Totals]) -> Iterator[Lag]:
+def _purging(context: ArchiveContext, guard: Guard, totals: list[Totals]) -> Iterator[Lag]:
     overdue = {}
     for row in totals:
         age = context.policies.for_queue(row.queue).purge_age
@@ -75,7 +75,7 @@ def _purging(context: Context, guard: Guard, totals: list[Totals]) -> Iterator[L
                 yield Lag("purge", queue, segment.tier, (guard.now - due) / SECOND, to_datetime(segment.archived_at))
 
 
-def _missed_deadlines(context: Context, guard: Guard) -> Iterator[Lag]:
+def _missed_deadlines(context: ArchiveContext, guard: Guard) -> Iterator[Lag]:
     due = deadlines(context, guard.now)
     met = context.db.read(last_met) if due else {}
     for deadline in due:
@@ -86,7 +86,7 @@ def _missed_deadlines(context: Context, guard: Guard) -> Iterator[Lag]:
             yield Lag(deadline.step, deadline.queue, tier, (deadline.before - oldest) / SECOND, to_datetime(oldest))
 
 
-def _oldest_overdue(context: Context, guard: Guard, deadline: Deadline, since: int) -> Iterator[tuple[str, int]]:
+def _oldest_overdue(context: ArchiveContext, guard: Guard, deadline: Deadline, since: int) -> Iterator[tuple[str, int]]:
     queue, before, redacting = deadline.queue, deadline.before, deadline.step == "redact"
 
     def live(tx: Tx) -> list[int | None]:

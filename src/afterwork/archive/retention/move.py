@@ -15,8 +15,9 @@ from afterwork.archive.format.segment import UNCOMPRESSED, Sealed, Stamp, config
 from afterwork.archive.tiers.base import Tier
 from afterwork.model.errors import AfterworkError, SegmentDamaged, SegmentMissing, VerificationFailed
 from afterwork.model.ids import age_of, new_id
+from afterwork.model.ledger import new_salt
 from afterwork.model.segment import Segment, SegmentIndex
-from afterwork.store import catalog, garbage, journal
+from afterwork.store import catalog, garbage, journal, ledger
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -34,11 +35,13 @@ class Move:
         self._sources = [segment for group in groups for segment in group]
         self._id = new_id()
         self._indexes: list[SegmentIndex] = []
+        self._unlisted: set[str] = set()
         self.copied: list[Segment] = []
         self.damaged: list[SegmentDamaged] = []  # these stay where they are, and block no other
 
     def run(self, operation: Operation | None = None) -> None:
-        database, target = self._context.db, self._target
+        database, target = self._context.db, self._context.tiers.writable(self._target.name)
+        self._unlisted = {one.id for one in database.read(lambda tx: ledger.unlisted(tx, self._sources))}
         name = target.object_name(database.identity.name, self._sources[0], self._id)
         database.write(lambda tx: garbage.announce(tx, self._id, target.name, name, self._sources))
         try:
@@ -64,10 +67,13 @@ class Move:
             fresh_id = new_id() if position else self._id
             self._indexes.append(index.renamed(fresh_id))
             self.copied += group
-            yield Sealed(replace(header, id=fresh_id, version=1, part=0), self._indexes[-1], body)
+            yield Sealed(replace(header, id=fresh_id, version=1, part=0, salt=new_salt()), self._indexes[-1], body)
 
     def _copy(self, group: Sequence[Segment]) -> Sealed:
         first, context = group[0], self._context
+        for segment in group:
+            if segment.id in self._unlisted:
+                raise removal.unlisted(segment)
         to_files = bool(self._target.object_bytes)
         if len(group) == 1 and not first.removed and (to_files or first.codec != "parquet"):
             body = self._context.tiers[first.tier].read(first)

@@ -21,7 +21,7 @@ from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_
 from afterwork.archive.retention.move import Move, Overtaken
 from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
-from afterwork.model.errors import AfterworkError, DatabaseUnavailable, SegmentMissing, TierUnavailable
+from afterwork.model.errors import AfterworkError, DatabaseUnavailable, OutOfStep, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.instants import DAY, span, to_datetime
 from afterwork.model.results import LastPass, PassResult
@@ -46,6 +46,13 @@ def last_pass(tx: Tx) -> LastPass | None:
     return msgspec.json.decode(stored, type=LastPass) if stored else None
 
 
+def forget_errors(tx: Tx, containing: str) -> None:
+    """Takes errors that have been set right out of the last pass, so that `status` need not wait for the next."""
+    if last := last_pass(tx):
+        last.errors = [error for error in last.errors if containing not in error]
+        meta.put(tx, "last_pass", msgspec.json.encode(last).decode())
+
+
 def routes(tiers: dict[str, TierSettings]) -> dict[str, Route]:
     """The tiers that pass jobs on, each before its target, so that one pass can carry a job all the way."""
 
@@ -65,6 +72,7 @@ class _Pass:
         self._should_stop = should_stop
         self._result = PassResult()
         self._unreachable = context.tiers.check()
+        self._in_step = True  # with its tiers. A database that is not only archives, into its own tables.
         self._now = context.db.now()
 
     def run(self) -> PassResult:
@@ -73,6 +81,7 @@ class _Pass:
         for error in self._unreachable.values():
             self._fail(str(error), logging.CRITICAL)
         steps = [
+            self._sync,
             self._meet_deadlines,
             self._archive,
             self._merge,
@@ -82,9 +91,10 @@ class _Pass:
             self._purge,
             self._collect,
             self._prune,
+            self._sync,
         ]
         for step in steps:
-            if not self._should_stop():
+            if not self._should_stop() and (self._in_step or step in (self._archive, self._prune)):
                 with self._isolated():
                     step()
         if not self._should_stop():
@@ -100,7 +110,7 @@ class _Pass:
         due = [one for one in deadlines(context, self._now) if context.policies.for_queue(one.queue).enabled]
         if not due:
             return
-        guard = Guard(context)
+        guard = Guard(context, in_step=True)
         for deadline in due:
             rule = DEADLINE_KEYS[deadline.step]
             sweep = Sweep(context, guard, deadline, self._operation(deadline.step, deadline.queue, {"rule": rule}))
@@ -113,6 +123,13 @@ class _Pass:
             for error in sweep.errors:
                 self._fail(f"{prefix}{error}", logging.CRITICAL)
         context.db.write(lambda tx: store_met(tx, met, due))
+
+    def _sync(self) -> None:
+        self._in_step = False
+        for name, error in self._context.tiers.sync(without=self._unreachable).items():
+            self._unreachable[name] = error
+            self._fail(str(error), logging.CRITICAL)
+        self._in_step = True
 
     def _archive(self) -> None:
         archiver = Archiver(self._context, reason=REASON, by=self._by)
@@ -146,7 +163,7 @@ class _Pass:
                 with self._isolated():
                     if target not in self._unreachable:
                         self._move_on(source, target, until)
-                if target in self._unreachable and route.on_unreachable == "delete":
+                if self._in_step and target in self._unreachable and route.on_unreachable == "delete":
                     self._drop(source, target, until)
 
     def _move_on(self, source: str, target: str, until: int) -> None:
@@ -170,7 +187,7 @@ class _Pass:
 
     def _drop(self, source: str, target: str, until: int) -> None:
         operation = self._operation("drop", None, {"from": source, "unreachable": target})
-        purge = Purge(self._context, operation)
+        purge = Purge(self._context, operation, in_step=True)
         dropped = purge.run(lambda _: until, tier=source, all_archived_until=until, should_stop=self._should_stop)
         self._result.jobs_dropped += dropped.jobs_purged
         self._result.jobs_kept += dropped.jobs_kept
@@ -179,7 +196,7 @@ class _Pass:
             self._fail(f'{message} and on_unreachable is "delete".', logging.CRITICAL)
 
     def _delete_expired(self) -> None:
-        context, guard = self._context, Guard(self._context)
+        context, guard = self._context, Guard(self._context, in_step=True)
         operations: dict[str, Operation] = {}
         for (queue, status), oldest in context.db.probe(finished.oldest).items():
             policy = context.policies.for_queue(queue)
@@ -206,7 +223,7 @@ class _Pass:
 
         cutoffs = [until for queue in ("*", *policies.queues) if (until := until_for(queue)) is not None]
         if cutoffs:
-            purge = Purge(self._context, self._operation("purge", None, {}))
+            purge = Purge(self._context, self._operation("purge", None, {}), in_step=True)
             purged = purge.run(until_for, archived_until=max(cutoffs), should_stop=self._should_stop)
             self._result.jobs_purged += purged.jobs_purged
             self._result.jobs_kept += purged.jobs_kept
@@ -241,6 +258,9 @@ class _Pass:
             yield
         except DatabaseUnavailable:
             raise
+        except OutOfStep as error:
+            self._in_step = False
+            self._fail(str(error), logging.CRITICAL)
         except TierUnavailable as error:
             self._unreachable[error.tier or ""] = error
             self._fail(str(error), logging.CRITICAL)

@@ -1,18 +1,25 @@
 """The configured tiers."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Container, Iterator
+from contextlib import suppress
 
 from afterwork.archive.format import codec
+from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.database import ArchiveDatabase, LocalTier
 from afterwork.context import Context
-from afterwork.model.errors import ConfigError, TierUnavailable, needs_extra
+from afterwork.model.errors import AfterworkError, ConfigError, TierUnavailable, needs_extra
 from afterwork.model.job import LOCAL
 from afterwork.model.record import Record, decode_record, lines_of
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, garbage
 from afterwork.store.database import Database
+from afterwork.store.ledger_opening import ensure_open
+
+# For how many seconds a tier that was found to be ours is written to without asking again.
+_TRUSTED = 5.0
 
 
 class Tiers:
@@ -20,6 +27,7 @@ class Tiers:
         self._context = context
         # By process, because a forked child must not share a connection to a bucket with its parent.
         self._open: dict[tuple[int, str], Tier] = {}
+        self._synced_at: dict[str, float] = {}
 
     def __getitem__(self, name: str) -> Tier:
         key = os.getpid(), name
@@ -63,7 +71,46 @@ class Tiers:
                     raise ConfigError(f"The tiers {same} and {tier.name} are the same place.")
         return unreachable
 
+    def sync(self, without: Container[str] = ()) -> dict[str, TierUnavailable]:
+        """Copies the ledger to every tier, and returns those that cannot be reached.
+
+        If any tier is not this database's to change, it raises `OutOfStep` and writes to none.
+        """
+        return self._sync([name for name in self._context.settings.tiers if name != LOCAL and name not in without])
+
+    def try_sync(self) -> None:
+        """For a change that stands in any case. If the tiers cannot learn of it now, the next pass says why."""
+        with suppress(AfterworkError):
+            self.sync()
+
+    def writable(self, name: str, *, deleting: bool = False) -> Tier:
+        """The tier, if it is this database's. Before a deletion it always gets the entries that allow it."""
+        if name != LOCAL and (deleting or time.monotonic() > self._synced_at.get(name, -_TRUSTED) + _TRUSTED):
+            for error in self._sync([name]).values():
+                raise error
+        return self[name]
+
+    def _sync(self, names: list[str]) -> dict[str, TierUnavailable]:
+        database, unreachable, copies = self._context.db, {}, []
+        for name in names:
+            self._synced_at.pop(name, None)
+        ensure_open(database)
+        custody.require_not_reconciling(database)
+        for name in names:
+            try:
+                copies.append(custody.require_own(database, self[name]))
+            except TierUnavailable as error:
+                unreachable[name] = error
+        for copy in copies:
+            try:
+                custody.publish(database, copy)
+                self._synced_at[copy.tier.name] = time.monotonic()
+            except TierUnavailable as error:
+                unreachable[copy.tier.name] = error
+        return unreachable
+
     def close(self) -> None:
+        self._synced_at.clear()
         for key in [key for key in self._open if key[0] == os.getpid()]:
             self._open.pop(key).close()
 

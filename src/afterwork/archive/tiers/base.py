@@ -60,6 +60,17 @@ class Tier(ABC):
     @abstractmethod
     def headers(self, name: str) -> list[Segment]: ...
 
+    @abstractmethod
+    def ledger_files(self, folder: str) -> list[str]:
+        """The names of the files with copies of ledgers: all of them, or those under "SOURCE/"."""
+
+    @abstractmethod
+    def read_ledger_file(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def write_ledger_file(self, name: str, content: bytes | None) -> None:
+        """Adds a file, or with None deletes it."""
+
     def close(self) -> None:  # noqa: B027
         pass
 

@@ -10,7 +10,7 @@ from afterwork.archive.tiers.base import Tier
 from afterwork.model.errors import ConfigError, DatabaseError
 from afterwork.model.job import LOCAL
 from afterwork.model.segment import Segment
-from afterwork.store import catalog, migrations
+from afterwork.store import catalog, ledger_copies, migrations
 from afterwork.store.database import Database
 from afterwork.store.transaction import Tx
 
@@ -76,6 +76,20 @@ class ArchiveDatabase(Tier):
         with self.reaching():
             found = self._database.read(lambda tx: catalog.in_object(tx, LOCAL, name))
         return [replace(header, tier=self.name) for header in found]
+
+    def ledger_files(self, folder: str) -> list[str]:
+        with self.reaching():
+            return self._database.read(lambda tx: ledger_copies.names(tx, folder))
+
+    def read_ledger_file(self, name: str) -> bytes | None:
+        with self.reaching():
+            return self._database.read(lambda tx: ledger_copies.read(tx, name))
+
+    def write_ledger_file(self, name: str, content: bytes | None) -> None:
+        with self.reaching():
+            self._database.write(
+                lambda tx: ledger_copies.remove(tx, name) if content is None else ledger_copies.add(tx, name, content)
+            )
 
     def close(self) -> None:
         self._database.close()

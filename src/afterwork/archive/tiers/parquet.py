@@ -4,6 +4,7 @@ import io
 import secrets
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import IO, Any
 from urllib.parse import quote
@@ -28,6 +29,7 @@ from afterwork.model.segment import MAX_SEGMENT_BYTES, SEGMENT_FORMAT, Segment
 _MARKER = "_afterwork.json"
 # pyarrow takes a folder's columns from its first file, and this name sorts before "queue=". *.parquet passes it over.
 _COLUMNS = "columns.schema"
+_LEDGERS = "_ledger/"
 _HEADERS_KEY = "afterwork.segments"
 # Schedules have another ending, so that a query over *.parquet sees jobs alone.
 _JOBS, _SCHEDULES = ".parquet", ".schedules"
@@ -138,7 +140,7 @@ class ParquetTier(Tier):
 
     def sources(self) -> set[str]:
         with self.reaching():
-            return {name for name in self._place.names("", recursive=False) if name != _MARKER}
+            return {name for name in self._place.names("", recursive=False) if name not in (_MARKER, _LEDGERS[:-1])}
 
     def objects(self, source: str) -> list[str]:
         with self.reaching():
@@ -166,6 +168,21 @@ class ParquetTier(Tier):
         if source not in self._described:
             self._place.publish_again(f"{source}/{_COLUMNS}", parquet.schema_file())
             self._described.add(source)
+
+    def ledger_files(self, folder: str) -> list[str]:
+        with self.reaching():
+            return [name.removeprefix(_LEDGERS) for name in self._place.names(_LEDGERS + folder)]
+
+    def read_ledger_file(self, name: str) -> bytes | None:
+        with self.reaching(), suppress(FileNotFoundError), self._place.open(_LEDGERS + name) as file:
+            return bytes(file.read())
+        return None
+
+    def write_ledger_file(self, name: str, content: bytes | None) -> None:
+        with self.reaching():
+            if content is None:
+                return self._place.delete(_LEDGERS + name)
+            self._place.publish(_LEDGERS + name, io.BytesIO(content))
 
     def _read_footer(self, name: str) -> Any:
         with self._place.open(name) as file:

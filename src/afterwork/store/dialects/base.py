@@ -96,6 +96,10 @@ class Dialect(ABC):
         cursor.execute(compiled.sql, {**compiled.defaults, **params})
         return cursor.fetchall()  # type: ignore[no-any-return]
 
+    def change(self, session: Session, compiled: Compiled, params: Params) -> None:
+        """Like `fetch`, for a statement that returns no rows."""
+        session.driver.cursor().execute(compiled.sql, {**compiled.defaults, **params})
+
     def delete(self, session: Session, table: Table, ids: list[str], token: int | None) -> int:
         statement = sqlalchemy.delete(table).where(self.among(table.c.id, ids))
         return session.execute(statement if token is None else statement.where(table.c.claim_token == token)).rowcount

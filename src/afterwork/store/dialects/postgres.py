@@ -167,6 +167,9 @@ class Postgres(Dialect):
         cursor = session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True, binary=True)
         return cursor.fetchall()  # type: ignore[no-any-return]
 
+    def change(self, session: Session, compiled: Compiled, params: Params) -> None:
+        session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True)
+
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]
         assert table is not None

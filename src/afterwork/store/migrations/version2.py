@@ -3,6 +3,7 @@
 from sqlalchemy import text
 
 from afterwork.store.dialects.base import Dialect
+from afterwork.store.migrations.version1 import _column
 from afterwork.store.session import Plan
 
 OLDEST_VERSION, OLDEST_RELEASE = 2, "0.2.0"
@@ -36,6 +37,18 @@ _UNIQUE_KEYS = {
         "ALTER TABLE afterwork_jobs DROP INDEX afterwork_jobs_unique, ADD INDEX afterwork_jobs_unique (unique_key)",
     ],
 }
+# A column that may be null is added without rewriting its table.
+_LEDGER_COLUMNS = (
+    ("segments", "salt:word?"),
+    ("segments", "entry:bigint?"),
+    ("holds", "salt:word?"),
+    ("garbage", "operation:id?"),
+    ("journal", "ending:text?"),
+)
+_LEDGER_TABLES = {
+    "ledger": ("number", "number:bigint entry:bytes signature:name?"),
+    "ledger_copies": ("name", "name:name content:bytes"),
+}
 
 
 def apply(dialect: Dialect, role: str) -> Plan[None]:
@@ -47,3 +60,18 @@ def apply(dialect: Dialect, role: str) -> Plan[None]:
             yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {name} {kind}"), None
     for statement in _UNIQUE_KEYS[dialect.name]:
         yield text(statement), None
+    yield from _add_ledger(dialect)
+
+
+def _add_ledger(dialect: Dialect) -> Plan[None]:
+    """The ledger stays empty. Its first use enters what there is."""
+    for table, column in _LEDGER_COLUMNS:
+        name, kind = column.split(":")
+        if not (yield dialect.find_column(f"afterwork_{table}", name), None):
+            yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {_column(dialect.name, name, kind)}"), None
+    options = " ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin" if dialect.name == "mysql" else ""
+    for table, (key, columns) in _LEDGER_TABLES.items():
+        listed = ", ".join(_column(dialect.name, *column.split(":")) for column in columns.split())
+        yield text(f"CREATE TABLE IF NOT EXISTS afterwork_{table} ({listed}, PRIMARY KEY ({key})){options}"), None
+    if not (yield text("SELECT 1 FROM afterwork_meta WHERE name = 'ledger'"), None):
+        yield text("INSERT INTO afterwork_meta VALUES ('ledger', '')"), None

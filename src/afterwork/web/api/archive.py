@@ -4,11 +4,14 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Query, Request
+from pydantic import Field
 
+from afterwork.model.checkpoint import parse_checkpoint
 from afterwork.model.errors import InvalidInput
 from afterwork.model.job import Job
-from afterwork.model.results import ArchiveResult, ArchiveStats, JournalEntry, Life, PurgeResult
+from afterwork.model.results import ArchiveResult, ArchiveStats, JournalEntry, Life, PurgeResult, VerifyResult
 from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
+from afterwork.web.bodies import Body
 from afterwork.web.commands import ArchiveCommand, PurgeCommand
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core
@@ -29,6 +32,21 @@ class ArchiveReport(ArchiveResult):
 @dataclass
 class Stats(ArchiveStats):
     recent_operations: list[JournalEntry] = field(default_factory=list)
+
+
+@dataclass
+class CheckpointText:
+    checkpoint: str
+
+
+@dataclass
+class Verdict(VerifyResult):
+    ok: bool = True
+
+
+class Verification(Body):
+    checkpoint: str | None = Field(default=None, description="The text of a checkpoint, or of an export's manifest.")
+    public_keys: list[str] = Field(default=[], max_length=100, description="Trust only these signing keys.")
 
 
 @routes.get("/api/archive/jobs", response_model=JobList)
@@ -71,6 +89,21 @@ def archive_stats(app: Core, queue: str | None = None) -> Json:
 def explain_policy(app: Core, queue: str | None = None) -> Json:
     """The life of a job under this configuration, by queue and status."""
     return Json(Items(app.archive.explain(queue)))
+
+
+@routes.post("/api/archive/checkpoint", response_model=CheckpointText)
+def make_checkpoint(app: Core) -> Json:
+    """A few lines that pin the history as it is now, for an auditor to keep elsewhere."""
+    return Json(CheckpointText(str(app.archive.checkpoint())))
+
+
+@routes.post("/api/archive/verify", response_model=Verdict)
+def verify_archive(app: Core, asked: Verification | None = None) -> Json:
+    """Checks the ledger, the journal and every segment. It reads the whole archive before it answers."""
+    asked = asked or Verification()
+    checkpoint = None if asked.checkpoint is None else parse_checkpoint(asked.checkpoint)
+    result = app.archive.verify(against=checkpoint, public_key=asked.public_keys)
+    return Json(vars(result) | {"ok": result.ok})
 
 
 @routes.get("/api/journal", response_model=Items[JournalEntry])

@@ -79,7 +79,7 @@ async def erase_jobs(request: Request, command: EraseCommand, prefer: Prefer = "
 @routes.post(
     "/api/jobs/export",
     response_class=FileResponse,
-    responses={200: {"content": {kind: {} for kind in downloads.EXPORT_TYPES.values()}}},
+    responses={200: {"content": {kind: {} for kind in (*downloads.EXPORT_TYPES.values(), downloads.ZIP)}}},
 )
 def export_jobs(app: Core, user: Caller, wanted: bodies.Export) -> FileResponse:
     """Matching jobs, whole, as a file. Encrypted jobs stay encrypted."""
