@@ -13,14 +13,17 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import store_configured_guards
 from afterwork.config.loading import ConfigPath, load_settings
 from afterwork.config.settings import Settings
+from afterwork.context import actor
 from afterwork.model.errors import InvalidInput
 from afterwork.model.job import LOCAL
+from afterwork.model.results import MoveResult, OnProgress
 from afterwork.model.text import check_int
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import TaskOptions
 from afterwork.queue.task import Task
 from afterwork.store import journal
 from afterwork.store.ledger_opening import ensure_open
+from afterwork.transfer.move import QueueMove, cancel_move
 from afterwork.worker.hooks import Hook, Lifespan, check_maker
 from afterwork.worker.main import run_worker
 from afterwork.worker.options import WorkerOptions
@@ -111,6 +114,14 @@ class App:
             if before is None:
                 ensure_open(database)
         return steps
+
+    def move(self, to: str, *, by: str | None = None, on_progress: OnProgress | None = None) -> MoveResult:
+        """Moves the whole queue to an empty database. This App stays on the old one, which then takes no work."""
+        return QueueMove(self.context, to, actor(by), on_progress).run()
+
+    def cancel_move(self) -> None:
+        """Lets this database take work again, after a move that did not end."""
+        cancel_move(self.context.db)
 
     def worker(self, **options: Any) -> Worker:
         """A worker for `async with`, on the running event loop. It installs no signal handlers."""

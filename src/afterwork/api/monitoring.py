@@ -40,6 +40,8 @@ class Monitor:
         problems += [f"The last pass failed. {error}" for error in (last.errors if last else ())]
         problems += [why for why in refused_deadlines(context).values() if not (last and why in last.errors)]
         problems += stuck_work(context, queues, alive, allowed)
+        if context.db.identity.role not in ("queue", "archive"):
+            problems.append(f"{context.db.label} takes no work: it is the old or unfinished end of `afterwork move`.")
         warnings = [
             f"Queue {queue.name} has no worker, and its jobs have waited for {roughly(queue.oldest_wait_seconds)}."
             for queue in queues

@@ -1,4 +1,4 @@
-"""`afterwork migrate|status|logs|queues|schedules`"""
+"""`afterwork migrate|move|status|logs|queues|schedules`"""
 
 from dataclasses import asdict, astuple, fields
 from typing import Annotated
@@ -6,11 +6,24 @@ from typing import Annotated
 from typer import Option
 
 from afterwork.app import App
-from afterwork.cli.options import TABLE, By, Format, Given, Limit, RowsFormat, command, group, options_of
-from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, report, say, table, text_of
+from afterwork.cli.options import (
+    TABLE,
+    By,
+    Format,
+    Given,
+    Limit,
+    RowsFormat,
+    command,
+    group,
+    options_of,
+    require_database,
+)
+from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, progress, report, say, table, text_of
 from afterwork.config.sections import QueueLimits
 from afterwork.model.durations import roughly
+from afterwork.model.errors import InvalidInput
 from afterwork.model.results import QueueInfo
+from afterwork.model.text import counted
 
 commands, queues, schedules = group(), group(), group()
 commands.add_typer(queues, name="queues", help="List, pause, resume and limit queues.")
@@ -35,6 +48,27 @@ def migrate(
     report(format, steps, *lines)
     if check and any(steps.values()):
         fail("Run `afterwork migrate`.")
+
+
+@command(commands)
+def move(
+    app: App,
+    to: Annotated[str | None, Option(help="The URL of an empty database of any kind.")] = None,
+    cancel: Annotated[bool, Option("--cancel", help="Give up a move that did not end, and take work again.")] = False,
+    by: By = None,
+    format: Format = TABLE,
+) -> None:
+    """Move the whole queue to another database. If it is interrupted, run it again."""
+    if (to is None) != cancel:
+        raise InvalidInput("Give either --to URL or --cancel.")
+    require_database(app)
+    if to is None:
+        app.cancel_move()
+        return report(format, {"cancelled": True}, f"{app.context.db.label} takes work again.")
+    with progress("Moving") as on_progress:
+        result = app.move(to, by=by, on_progress=on_progress)
+    moved = f"Moved and checked {counted(sum(result.rows.values()), 'row')}."
+    report(format, result, moved, f"Point every process at {result.to}; the old database takes no more work.")
 
 
 @command(commands)

@@ -156,6 +156,12 @@ class JournalEntry:
 
 
 @dataclass
+class MoveResult:
+    to: str  # the new database, without its password
+    rows: dict[str, int]  # by table
+
+
+@dataclass
 class VerifyResult:
     segments: int = 0
     jobs: int = 0

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, text
 
-from afterwork.model.errors import Conflict, InvalidInput
+from afterwork.model.errors import InvalidInput
 from afterwork.store import migrations
 from afterwork.store.database import Database
 from afterwork.store.session import Plan, Session, Step
@@ -75,8 +75,7 @@ def _checked(database: Database, backend: str, plan: Plan[_T]) -> Plan[_T]:
         yield from database.synchronise()
         # On SQLite the caller may yet roll a migration back, so nothing is remembered.
         identity = migrations.require_current(found, database.label) if backend == "sqlite" else database.accept(found)
-    if identity.role != "queue":
-        raise Conflict(f"{database.label} is an archive database, so it refuses to enqueue.")
+    identity.require_queue(database.label, "enqueue")
     return (yield from plan)
 
 

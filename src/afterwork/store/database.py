@@ -12,7 +12,7 @@ from sqlalchemy import event, select
 from sqlalchemy.exc import DBAPIError, DisconnectionError
 
 from afterwork.model.clock import Clock, elapsed
-from afterwork.model.errors import AfterworkError, Conflict, DatabaseBusy, DatabaseUnavailable, NotMigrated
+from afterwork.model.errors import AfterworkError, DatabaseBusy, DatabaseUnavailable, NotMigrated
 from afterwork.model.forks import at_fork
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
@@ -118,8 +118,7 @@ class Database:
         return self._identity
 
     def require_queue(self, action: str) -> None:
-        if self.identity.role != "queue":
-            raise Conflict(f"{self.label} is an archive database, so it refuses to {action}.")
+        self.identity.require_queue(self.label, action)
 
     def stored_identity(self) -> Identity | None:
         if not self.dialect.exists():

@@ -1,9 +1,12 @@
 """Single values that belong to the whole database."""
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 
 from afterwork.store.tables import meta
 from afterwork.store.transaction import Tx
+
+# These describe one database. Every other value goes with the queue when that moves.
+_OF_THE_DATABASE = meta.c.name.in_(("role", "version", "oldest_version", "oldest_release", "moved_to", "moved_from"))
 
 
 def get(tx: Tx, name: str) -> str | None:
@@ -12,6 +15,15 @@ def get(tx: Tx, name: str) -> str | None:
 
 def put(tx: Tx, name: str, value: str) -> None:
     tx.execute(tx.dialect.upsert(meta, replace=("value",)), {"name": name, "value": value})
+
+
+def of_the_queue(tx: Tx) -> dict[str, str]:
+    return dict(tx.rows(select(meta.c.name, meta.c.value).where(~_OF_THE_DATABASE)))
+
+
+def replace_of_the_queue(tx: Tx, values: dict[str, str]) -> None:
+    tx.execute(delete(meta).where(~_OF_THE_DATABASE))
+    tx.insert(meta, ("name", "value"), values.items())
 
 
 def lock_for_adding_history(tx: Tx) -> None:

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import delete, insert, select, text
+from sqlalchemy import cast, delete, insert, select, text
 
 from afterwork.model.record import Record, decode_record
 from afterwork.store.database import Database
@@ -71,6 +71,14 @@ def free(tx: Tx, keys: Collection[str]) -> None:
     """Removes the rows of jobs that have ended. One that is locked is left for `prune`."""
     if keys and tx.dialect.concurrent_writers:
         tx.delete(unique_keys, _lock_free(tx, map(digest, keys)))
+
+
+def rebuild(tx: Tx) -> None:
+    """Makes the rows for jobs that came from another database."""
+    tx.execute(delete(unique_keys))
+    if tx.dialect.concurrent_writers:
+        keys = select(cast(jobs.c.unique_key, unique_keys.c.id.type)).where(jobs.c.unique_key > "")
+        tx.execute(insert(unique_keys).from_select(["id"], keys))
 
 
 def prune(database: Database) -> None:

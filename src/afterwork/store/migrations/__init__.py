@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from sqlalchemy import select, update
 
-from afterwork.model.errors import ConfigError, NotMigrated, UnsupportedFormat
+from afterwork.model.errors import ConfigError, Conflict, NotMigrated, UnsupportedFormat
 from afterwork.model.results import WorkerInfo
 from afterwork.store.dialects.base import Dialect
 from afterwork.store.migrations import version1, version2
@@ -22,6 +22,12 @@ Role = Literal["queue", "archive"]
 MIGRATIONS = [version1, version2]
 VERSION = len(MIGRATIONS)
 
+_NO_QUEUE = {
+    "moving": "is being moved to another database (`afterwork move` ends or cancels that)",
+    "moved": "has handed its queue to another database",
+    "arriving": "is the target of an `afterwork move` that has not ended",
+}
+
 
 class Identity(NamedTuple):
     version: int
@@ -29,6 +35,10 @@ class Identity(NamedTuple):
     name: str  # unique to this database; the names of its objects in other tiers begin with it
     oldest_version: int
     oldest_release: str
+
+    def require_queue(self, label: str, action: str) -> None:
+        if self.role != "queue":
+            raise Conflict(f"{label} {_NO_QUEUE.get(self.role, 'is an archive database')}, so it refuses to {action}.")
 
 
 def read_identity(dialect: Dialect) -> Plan[Identity | None]:
