@@ -13,10 +13,11 @@ from afterwork.model.matching import SOURCE_TAG, plain_number
 from afterwork.model.reprs import UNREAD
 
 # An imported record that has one of these may match by what it does not spell out.
-IMPORTED = b'"%b' % SOURCE_TAG.encode()
+IMPORTED = b'"tags":["%b' % SOURCE_TAG.encode()
 UNREAD_MARKS = (b'"payload":"', b'"args":"', b'%b"' % UNREAD.encode())
 
 _MOST_LITERALS = 500  # SQLite nests a condition for each, up to 1,000
+_TELLING_DIGITS = 4
 _END = rb'[",\]}\s]'
 
 
@@ -55,7 +56,7 @@ def _exactly(text: str) -> Needles:
 def _in_any_spelling(texts: tuple[str, ...]) -> Needles:
     # Text has other spellings only by these escapes.
     literals = [b"\\u", *([b"\\/"] if any("/" in text for text in texts) else [])]
-    patterns = {re.compile(re.escape(escape)): escape for escape in literals}
+    patterns = {re.compile(re.escape(escape)): b"\\" for escape in literals}
     for text in texts:
         literals.append(as_json(text))
         patterns |= _whole_value(as_json(text))
@@ -63,10 +64,17 @@ def _in_any_spelling(texts: tuple[str, ...]) -> Needles:
             # However a number is spelt, it has these digits, with at most a point among them.
             plain = number.lstrip("-").encode()
             digits = plain.partition(b"e")[0].replace(b".", b"").strip(b"0") or b"0"
-            literals += [digits, *[b"%b.%b" % (digits[:at], digits[at:]) for at in range(1, len(digits))]]
+            literals += _around_a_point(digits)
             patterns |= {re.compile(rb"\.[0-9]+[eE]"): b".", re.compile(digits + rb"0*[eE][-+]?[0-9]+" + _END): digits}
             patterns |= {re.compile(digits): digits} if b"e" in plain else _whole_value(plain)
     return Needles(tuple(dict.fromkeys(literals)), patterns, True)
+
+
+def _around_a_point(digits: bytes) -> list[bytes]:
+    half = len(digits) // 2
+    if half >= _TELLING_DIGITS:  # a point leaves one half whole
+        return [digits[:half], digits[half:]]
+    return [digits, *[b"%b.%b" % (digits[:at], digits[at:]) for at in range(1, len(digits))]]
 
 
 def _whole_value(value: bytes) -> dict[re.Pattern[bytes], bytes]:
