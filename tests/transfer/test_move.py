@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 import threading
 import tracemalloc
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import servers
-from afterwork import AfterworkError, App, Conflict, InvalidInput, VerificationFailed
+from afterwork import AfterworkError, App, Conflict, InvalidInput, OutOfStep, TierUnavailable, VerificationFailed
 from afterwork.model.keyring import new_key
 from afterwork.store import tables, whole_tables
 from afterwork.store.database import Database
@@ -23,6 +24,7 @@ from support import (
     passes,
     running_worker,
     spread_over_tiers,
+    sql,
     tiers_to,
     wait_until,
 )
@@ -77,7 +79,7 @@ def test_a_whole_queue_moves_between_any_two_databases(make_app, url, new_databa
     old.jobs.erase(where={"n": 2}, task="tasks.work")
     old.holds.add(where={"n": 1}, reason="case 😀")
     old.archive.set_floor("7y", "payroll")
-    before, progress = seen(old), []
+    before, progress, checkpoint = seen(old), [], old.archive.checkpoint()
     result = old.move(target, by="ada", on_progress=lambda *step: progress.append(step))
     assert progress == sorted(progress) and progress[-1] == (2 * sum(result.rows.values()),) * 2
     new = make_app(target, migrate=False, **options)
@@ -95,6 +97,7 @@ def test_a_whole_queue_moves_between_any_two_databases(make_app, url, new_databa
     assert passes(new).jobs_moved and new.archive.verify().ok and new.status().healthy
     new.archive.purge(before="2200-01-01")
     assert ids(new.jobs.find(task="tasks.work")) == [group[1] for group in added]
+    assert new.archive.verify(against=checkpoint).ok
     assert old.move(target) == result and count(new, "jobs") == 1
 
 
@@ -243,3 +246,40 @@ def test_memory_does_not_grow_with_large_jobs(sqlite_app):
         assert tracemalloc.get_traced_memory()[1] < 30 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_tier_that_goes_down_delays_only_its_own_handover(make_app):
+    settings = tiers_to(folder_url())
+    old = make_app("sqlite:///old.db", settings=settings)
+    job_ids = add_finished(old, 2)
+    passes(old)
+    with pytest.raises(TierUnavailable, match="has moved and takes work"):
+        old.move("sqlite:///new.db", on_progress=lambda *_: Path("cold").exists() and shutil.move("cold", "away"))
+    new = make_app("sqlite:///new.db", migrate=False, settings=settings)
+    job_ids.append(str(new.task(lambda: None).enqueue().id))
+    shutil.move("away", "cold")
+    old.move("sqlite:///new.db")
+    assert passes(new) and ids(new.jobs.find()) == job_ids
+
+
+def test_a_copy_does_not_get_the_originals_tiers_by_moving(make_app):
+    settings = tiers_to(folder_url())
+    original = make_app("sqlite:///original.db", settings=settings)
+    add_finished(original, 2)
+    passes(original)
+    sql(original, "VACUUM INTO 'copy.db'")
+    with pytest.raises(OutOfStep, match="in another place"):
+        make_app("sqlite:///copy.db", migrate=False, settings=settings).move("sqlite:///new.db")
+    assert passes(original)
+
+
+def test_a_signed_ledger_holds_across_a_move(make_app, monkeypatch):
+    keys = command("keys new --signing").out
+    monkeypatch.setenv("AFTERWORK_SIGNING_KEY", keys.split()[0])
+    app = make_app("sqlite:///old.db", settings=tiers_to(folder_url()))
+    add_finished(app, 2)
+    passes(app)
+    checkpoint = app.archive.checkpoint()
+    app.move("sqlite:///new.db")
+    app.use_database("sqlite:///new.db")
+    assert app.archive.purge(older_than="0s").jobs_purged == 2 and app.archive.verify(against=checkpoint).problems == []

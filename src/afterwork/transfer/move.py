@@ -11,7 +11,8 @@ import msgspec
 from sqlalchemy import Table
 
 from afterwork.archive.context import ArchiveContext
-from afterwork.model.errors import Conflict, InvalidInput, VerificationFailed
+from afterwork.archive.tiers import custody
+from afterwork.model.errors import Conflict, InvalidInput, OutOfStep, TierUnavailable, VerificationFailed
 from afterwork.model.ids import new_id
 from afterwork.model.job import LOCAL
 from afterwork.model.results import MoveResult, OnProgress
@@ -61,7 +62,9 @@ class QueueMove:
                     self._check(table)
                 self._commit(ticket)
             if new.check_version().role == "arriving":
-                self._take_over()
+                self._open_for_work()
+            if new.check_version().role == "queue":
+                self._hand_over_tiers()
             return MoveResult(new.label, {table.name: count for table, count in rows.items()})
         finally:
             self._new.tiers.close()
@@ -71,7 +74,7 @@ class QueueMove:
         old, new = self._old.db, self._new.db
         old.require_queue("be moved")
         _require_no_workers(old)
-        for error in self._old.tiers.check().values():
+        for error in (self._old.tiers.check() or self._old.tiers.sync()).values():
             raise error
         if found := new.stored_identity():
             self._require_unused(found.role, found.name)
@@ -165,7 +168,7 @@ class QueueMove:
         self._old.db.write(give_up)
         self._old.db.check_version()
 
-    def _take_over(self) -> None:
+    def _open_for_work(self) -> None:
         old, new = self._old.db, self._new.db
         operation = Operation("relocate", self._by, new.now(), details={"from": old.label, "to": new.label})
 
@@ -174,6 +177,22 @@ class QueueMove:
             journal.record(tx, operation)
 
         new.write(open_for_work)
+
+    def _hand_over_tiers(self) -> None:
+        """Last, so that a tier that is down keeps no job waiting. Until then, the new database touches none."""
+        old, new = self._old.db, self._new.db
+        for tier in self._new.tiers.remote():
+            try:
+                try:
+                    copy = custody.require_own(new, tier)
+                except OutOfStep:
+                    copy = custody.require_own(old, tier)
+                custody.publish(new, copy)
+            except TierUnavailable as error:
+                raise TierUnavailable(
+                    f"The queue has moved and takes work in {new.label}, but run the move again to hand it every "
+                    f"tier. {error}"
+                ) from error
 
     def _advance(self, rows: int) -> None:
         self._done += rows

@@ -41,6 +41,7 @@ def test_keep_at_most_deletes_by_the_finish_in_every_tier(tiered):
     app = tiered
     added = spread_over_tiers(app, lambda: add_signups(app, 400, 12, 3) + add_finished(app, ago="400d"))
     set_deadlines(app, keep_at_most="10d", archive_after="never")
+    checkpoint = app.archive.checkpoint()
     status = app.status()
     assert {lag.tier for lag in status.lag if lag.step == "delete"} == {"local", "t1", "t2"}
     assert any("Queue signups has missed its keep_at_most by" in problem for problem in status.problems)
@@ -48,7 +49,11 @@ def test_keep_at_most_deletes_by_the_finish_in_every_tier(tiered):
     assert passes(app).jobs_deleted == 8
     assert ids(app.jobs.find()) == [job_id for group in added for job_id in group[2:]]
     assert set(pq.read_table("cold")["id"].to_pylist()) == set(added[0][2:])
-    assert app.status().healthy and app.archive.verify().ok and gauge(app, "retention_lag_seconds", "delete") == 0
+    assert (
+        app.status().healthy
+        and app.archive.verify(against=checkpoint).ok
+        and gauge(app, "retention_lag_seconds", "delete") == 0
+    )
     (entry,) = app.archive.history(action="delete")
     assert (entry.jobs, entry.queue, entry.details["rule"]) == (8, "signups", "keep_at_most")
 
@@ -56,6 +61,7 @@ def test_keep_at_most_deletes_by_the_finish_in_every_tier(tiered):
 def test_redact_after_blanks_in_every_tier_and_never_reads_it_again(tiered, monkeypatch):
     app = tiered
     added = spread_over_tiers(app, lambda: add_signups(app, 12, 3))
+    checkpoint = app.archive.checkpoint()
     before = {str(job.id): job for job in app.jobs.find()}
     set_deadlines(app, redact_after="10d", keep_tags=["plan"], keep_at_least="7y", archive_after="never")
     assert "has missed its redact_after" in app.status().problems[0]
@@ -66,7 +72,7 @@ def test_redact_after_blanks_in_every_tier_and_never_reads_it_again(tiered, monk
         assert (job.finished_at, bool(job.archived)) == (before[due].finished_at, bool(before[due].archived))
         assert app.jobs.get(young) == before[young]
     assert "secret0" not in str(pq.read_table("cold").to_pylist())
-    assert app.status().healthy and app.archive.verify().ok
+    assert app.status().healthy and app.archive.verify(against=checkpoint).ok
     passes(app)  # which indexes the younger jobs, now that they are rewritten
     read = []
     with monkeypatch.context() as patch:
