@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Raw, json
-from sqlalchemy import event, text
+from sqlalchemy import NullPool, create_engine, event, text
 
 from afterwork import ArchivalPolicy
 from afterwork.cli import main
@@ -236,3 +236,28 @@ def refuse_inserts(app, table, column, containing):
     found = f"position('{containing}' IN NEW.{column})"
     sqlite = f"instr(CAST(NEW.{column} AS TEXT), '{containing}')"
     return refuse(app, table, f"{sqlite if app.context.db.dialect.name == 'sqlite' else found} > 0")
+
+
+def outcomes(app, job):
+    return [attempt.outcome for attempt in app.jobs.get(job.id).attempts]
+
+
+@contextmanager
+def other_session(app):
+    """A connection of the application's own, at its database's default isolation level."""
+    engine = create_engine(app.context.db.dialect.url, poolclass=NullPool)
+    with engine.connect() as connection:
+        yield connection
+    engine.dispose()
+
+
+@contextmanager
+def table_locked(app, table, postgres_mode="ACCESS EXCLUSIVE"):
+    statements = {
+        "postgresql": f"LOCK TABLE afterwork_{table} IN {postgres_mode} MODE",
+        "mysql": f"LOCK TABLES afterwork_{table} {'READ' if postgres_mode == 'SHARE' else 'WRITE'}",
+        "sqlite": "UPDATE afterwork_meta SET value = value",
+    }
+    with other_session(app) as session:
+        session.execute(text(statements[app.context.db.dialect.name]))
+        yield

@@ -12,7 +12,7 @@ import pytest
 
 import servers
 from conftest import missing
-from support import AT_ONCE, add_finished, count, sql, wait_until
+from support import AT_ONCE, add_finished, count, outcomes, sql, wait_until
 
 
 @pytest.fixture
@@ -46,10 +46,6 @@ def pids():
 def is_alive(pid):
     status = Path(f"/proc/{pid}/stat")
     return status.exists() and status.read_text().split()[2] != "Z"
-
-
-def outcomes(app, job):
-    return [attempt.outcome for attempt in app.jobs.get(job.id).attempts]
 
 
 def test_after_sigkill_another_worker_records_the_lost_attempt_and_runs_the_job(rig, url):

@@ -46,9 +46,8 @@ class HeadReader:
 
     def refresh(self, *, with_suspects: bool, lead: float) -> None:
         """`lead` is how many seconds ahead a job of a rate-limited queue may be claimed."""
-        cost, self._look_by = min(self._costs), float("inf")
-        affordable = max(_CHEAP, 2 * min(self._short_costs), (time.monotonic() - self._read_at) * _SHARE)
-        if self._plan.is_stale or cost <= affordable or not self._read_newest(lead):
+        self._look_by = float("inf")
+        if self._plan.is_stale or self._is_affordable() or not self._read_newest(lead):
             self._read_all(with_suspects, lead)
         if self._due_at <= time.monotonic():
             now = self._context.clock.micros()
@@ -69,6 +68,9 @@ class HeadReader:
     def note_room(self, queue: str) -> None:
         if head := self._full.pop(queue, None):
             self._plan.offer(head.from_level_start())
+
+    def _is_affordable(self) -> bool:
+        return min(self._costs) <= max(_CHEAP, 2 * min(self._short_costs), (time.monotonic() - self._read_at) * _SHARE)
 
     def _read_all(self, with_suspects: bool, lead: float) -> None:
         started, offset = time.monotonic(), self._context.clock.offset
