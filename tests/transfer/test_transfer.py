@@ -167,7 +167,10 @@ def test_a_line_at_and_past_the_limit(sqlite_app, monkeypatch):
 
 def test_a_newer_export_is_refused(sqlite_app):
     add_finished(sqlite_app)
-    assert command("jobs export out.jsonl -u", sqlite_app.settings.url).out == "Exported 1 job to out.jsonl.\n"
+    assert (
+        command("jobs export out.jsonl -u", sqlite_app.settings.url).out
+        == "Exported 1 job to out.jsonl.\nIts manifest is out.jsonl.manifest.\n"
+    )
     with pytest.raises(UnsupportedFormat, match="upgrade Afterwork"):
         imported(
             sqlite_app,

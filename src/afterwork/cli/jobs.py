@@ -24,6 +24,7 @@ from afterwork.cli.options import (
     require_choice,
 )
 from afterwork.cli.output import fail, listing, progress, reasons_text, report, text_of
+from afterwork.model.checkpoint import manifest_path
 from afterwork.model.errors import InvalidInput
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Job
@@ -146,7 +147,12 @@ def export(
     replacing = ", replacing what it held" if file.exists() else ""
     with progress("Exporting") as on_progress:
         written = app.jobs.export(file, on_progress=on_progress, **wanted)
-    report(format, {"exported": written, "file": str(file)}, f"Exported {counted(written)} to {file}{replacing}.")
+    report(
+        format,
+        {"exported": written, "file": str(file)},
+        f"Exported {counted(written)} to {file}{replacing}.",
+        f"Its manifest is {manifest_path(file)}.",
+    )
 
 
 @command(commands, "import")

@@ -82,5 +82,9 @@ def _bound(milliseconds: int, rest: str) -> str:
     return f"{milliseconds >> 16:08x}-{milliseconds & 0xFFFF:04x}{rest[13:]}"
 
 
+def split_fingerprints(fingerprints: bytes) -> set[bytes]:
+    return {fingerprints[at : at + FINGERPRINT_SIZE] for at in range(0, len(fingerprints), FINGERPRINT_SIZE)}
+
+
 def _milliseconds(job_id: str) -> int:
     return int(job_id[:8] + job_id[9:13], 16)

@@ -1,6 +1,6 @@
 """Segment headers and locators, and the bodies that this database holds itself."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -109,6 +109,10 @@ def set_value_bloom(tx: Tx, segment_id: str, bloom: bytes) -> None:
 def lock(tx: Tx, ids: Iterable[str]) -> dict[str, Segment]:
     query = select(*HEADER).where(tx.among(segments.c.id, ids)).order_by(segments.c.id)
     return {row.id: to_segment(row) for row in tx.rows(tx.dialect.by_id(query).with_for_update())}
+
+
+def by_ids(tx: Tx, ids: Collection[str]) -> list[Segment]:
+    return [*map(to_segment, tx.rows(select(*HEADER).where(tx.among(segments.c.id, ids))))] if ids else []
 
 
 def versions(tx: Tx, ids: Iterable[str], *, lock: bool = False) -> dict[str, int]:

@@ -71,7 +71,11 @@ def take_over(tx: Tx, tier: str, name: str) -> bool:
     """Takes an object from whoever announced it. False if it is garbage."""
     same = garbage.c.tier == tier, garbage.c.object == name
     tx.execute(delete(garbage).where(*same, garbage.c.replaces != _CONDEMNED))
-    return not tx.rows(select(garbage.c.id).where(*same).limit(1))
+    return not lists(tx, tier, name)
+
+
+def lists(tx: Tx, tier: str, name: str) -> bool:
+    return bool(tx.rows(select(garbage.c.id).where(garbage.c.tier == tier, garbage.c.object == name).limit(1)))
 
 
 def forget(tx: Tx, entry_ids: Iterable[str]) -> int:

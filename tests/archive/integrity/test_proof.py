@@ -3,10 +3,12 @@
 import io
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from zipfile import ZipFile
 
 import msgspec
+import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
@@ -19,7 +21,7 @@ from afterwork.model.keyring import new_key
 from afterwork.model.ledger import listed
 from afterwork.model.record import encode_record
 from afterwork.model.signing import Signer, new_signing_key
-from afterwork.store import catalog, guards, journal, ledger
+from afterwork.store import catalog, finished, guards, journal, ledger
 from afterwork.web import User, create_app
 from support import (
     AT_ONCE,
@@ -229,6 +231,53 @@ def test_a_file_planted_in_a_tier_is_not_made_good_by_reconciling(scene, make_ap
     shutil.copy(files_in("theirs")[0], files_in()[0].parent)
     assert "which the catalog does not list" in scene.problems()
     assert scene.app.archive.reconcile().jobs_added == 1 and "nothing to vouch for it" in scene.problems()
+
+
+def test_a_second_copy_that_hides_an_archived_job_is_found(scene):
+    record = get_job(scene.app.context, scene.cold[1]).record
+    scene.write(lambda tx: finished.add(tx, [msgspec.structs.replace(record, task="other")]), entered=False)
+    assert scene.app.jobs.get(record.id).task == "other"
+    assert f"Job {record.id} of segment" in scene.problems() and "also in the job tables" in scene.problems()
+    scene.app.archive.run()
+    assert "also in segment" in scene.problems()
+
+
+@pytest.mark.parametrize(("change", "named"), [("alter", "checksum does not match"), ("add", "belong to no segment")])
+def test_a_parquet_file_that_was_written_anew_is_found(scene, change, named):
+    [path] = files_in()
+    table, kept = pq.ParquetFile(path).read(), pq.read_metadata(path).metadata[b"afterwork.segments"]
+    other = table.set_column(table.column_names.index("task"), "task", [["other"] * len(table)])
+    with pq.ParquetWriter(path, table.schema) as writer:
+        for rows in [other] if change == "alter" else [table, other]:
+            writer.write_table(rows)
+        writer.add_key_value_metadata({"afterwork.segments": kept})
+    scene.app.close()
+    assert named in scene.problems()
+
+
+def test_an_edited_copy_of_the_ledger_in_a_tier_is_named_and_written_again(scene):
+    [path] = Path("cold/_ledger").rglob("entries-*")
+    path.write_bytes(path.read_bytes().replace(b"case", b"fake"))
+    assert "differs from its copy in tier t2" in scene.problems()
+    assert scene.app.archive.reconcile().problems == [] and scene.problems() == ""
+
+
+def test_verifying_beside_passes_erasures_and_restores_finds_nothing(make_app, url):
+    app = make_app(url, settings=signed(batch_size=5))
+    checkpoint = app.archive.checkpoint()
+
+    def work():
+        for n in range(5):
+            job_ids = add_finished(app, 12)
+            passes(app), app.archive.restore(job_ids[-1]), app.jobs.erase(where={"n": n})
+            app.clock.advance("13h")
+
+    with ThreadPoolExecutor(1) as thread:
+        working = thread.submit(work)
+        while not working.done():
+            assert app.archive.verify(against=checkpoint).problems == []
+            checkpoint = app.archive.checkpoint()
+        working.result()
 
 
 def test_a_restore_from_a_backup_passes_but_a_forged_one_does_not(scene):

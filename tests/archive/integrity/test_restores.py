@@ -14,7 +14,10 @@ from afterwork.archive.tiers import custody, ledger_copy
 from afterwork.archive.tiers.files import Folder
 from afterwork.model.place import Place
 from afterwork.store.place import place_of
+from samples.load import load
+from samples.write import KEY
 from support import (
+    SAMPLES,
     add_finished,
     command,
     count,
@@ -229,6 +232,37 @@ def test_a_version_1_queue_refuses_a_strange_tier_too(released, make_app):
     make_app("sqlite:///staging.db", settings=tiers_to(folder_url()))
     with pytest.raises(OutOfStep, match=r"t2 .* is not the one"):
         app.archive.purge(older_than="0s")
+
+
+def test_a_backup_from_before_the_upgrade_is_reconciled_too(released, make_app, new_database, kind):
+    app, _ = released()
+    app.migrate()
+    app.clock.advance("2d")
+    passes(app)
+    app.jobs.erase(where={"n": 22})
+    app.holds.add(queue="later", reason="case")
+    jobs, holds, checkpoint = app.jobs.list(), app.holds.list(), app.archive.checkpoint()
+    load(url := new_database(kind), SAMPLES / f"v1-{kind}/queue.sql")
+    restored = make_app(url, settings=tiers_to(app.settings.tiers["t1"].url, folder_url()), keys=KEY)
+    with pytest.raises(OutOfStep):
+        restored.archive.purge(older_than="0s")
+    assert restored.archive.reconcile(source=checkpoint.database).problems == []
+    assert (restored.jobs.list(), restored.holds.list()) == (jobs, holds)
+    assert restored.archive.verify(against=checkpoint).problems == []
+
+
+def test_a_tier_that_allows_no_deleting_still_takes_jobs(quick, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "delete", refuse)
+        for queue in "ab":
+            add_finished(quick, queue=queue)
+            quick.holds.release(quick.holds.add(where={"name": "Lovelace"}, reason="case").id)
+            assert passes(quick).jobs_moved == 1 and quick.archive.verify().ok
+    passes(quick)
+    assert len(contents("cold/_ledger")) == 2 and b"Lovelace" not in b"".join(contents().values())
 
 
 def test_a_deleted_catalog_row_is_named_and_taken_in_again(cold):

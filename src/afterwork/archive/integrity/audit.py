@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.ledger_copy import LedgerCopy
 from afterwork.model.checkpoint import Checkpoint
-from afterwork.model.errors import OutOfStep
+from afterwork.model.errors import OutOfStep, SegmentDamaged, SegmentUnreadable
 from afterwork.model.ledger import listed
+from afterwork.model.segment import Segment
 from afterwork.model.signing import PublicKey
 from afterwork.model.text import counted
 from afterwork.store import catalog, garbage, guards, journal, ledger
@@ -82,12 +85,35 @@ def in_tier(context: ArchiveContext, tier: Tier) -> list[str]:
     def known(tx: Tx) -> set[str]:
         return catalog.objects_in(tx, tier.name) | {one.object for one in garbage.entries(tx) if one.tier == tier.name}
 
-    if unknown := set(tier.objects(database.identity.name)) - database.snapshot(known):
+    present = set(tier.objects(database.identity.name))
+    listed_objects = database.snapshot(known)
+    if unknown := present - listed_objects:
         unknown &= set(tier.objects(database.identity.name))  # garbage may have gone since the first listing
-    return _first(
+    strays = (
         f"Tier {tier.name} has {name}, which the catalog does not list; `{custody.RECONCILE}` takes it in."
         for name in sorted(unknown)
-    ) + _in_copy(database, copy)
+    )
+    changed = filter(None, (_in_object(database, tier, name) for name in sorted(present & listed_objects)))
+    return _first(strays) + _first(changed) + _in_copy(database, copy)
+
+
+def _in_object(database: Database, tier: Tier, name: str) -> str | None:
+    """Whoever reads the tier alone, as with DuckDB, must find nothing but what the catalog lists."""
+
+    def digests(headers: Iterable[Segment]) -> set[tuple[str, str]]:
+        return {(one.id, listed(replace(one, salt=None)).digest) for one in headers}
+
+    def settled(tx: Tx) -> list[Segment]:
+        return [] if garbage.lists(tx, tier.name, name) else catalog.in_object(tx, tier.name, name)
+
+    try:
+        found, problem = tier.headers(name), f"The headers of {name} in tier {tier.name} are not those of the catalog."
+    except SegmentUnreadable:
+        return None  # reading its segments has said so
+    except SegmentDamaged as error:
+        found, problem = [], str(error)
+    expected = database.snapshot(settled)
+    return problem if expected and digests(found) != digests(expected) else None
 
 
 def _in_copy(database: Database, copy: LedgerCopy) -> list[str]:

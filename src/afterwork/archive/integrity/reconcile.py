@@ -16,7 +16,7 @@ from afterwork.archive.retention.scheduled_pass import forget_errors
 from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.ledger_copy import LedgerCopy
 from afterwork.model.errors import OutOfStep, SegmentDamaged, SegmentMissing, UnsupportedFormat
-from afterwork.model.ids import FINGERPRINT_SIZE, id_fingerprints
+from afterwork.model.ids import id_fingerprints, split_fingerprints
 from afterwork.model.record import redact
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
@@ -115,7 +115,7 @@ class Reconciliation:
     def _forget_dangling(self, present: dict[str, set[str]], needed: set[str], forget_missing: bool) -> None:
         context = self._context
         dangling = [header for header in self._without_object(present) if self._is_missing(header)]
-        ids, erased = {header.id for header in dangling}, _split(id_fingerprints(self._state.replay.erased))
+        ids, erased = {header.id for header in dangling}, split_fingerprints(id_fingerprints(self._state.replay.erased))
         for header in dangling:
             accounted = header.id in self._state.replay.returned and header.id not in needed
             accounted = accounted or self._found_elsewhere(header, ids, erased)
@@ -231,12 +231,8 @@ class Reconciliation:
                 others = [
                     found for owner, found in lookup.fingerprints_between(tx, low_id, high_id) if owner not in dangling
                 ]
-                if not _split(marks) - erased <= _split(b"".join([removed, *others])):
+                if not split_fingerprints(marks) - erased <= split_fingerprints(b"".join([removed, *others])):
                     return False
             return True
 
         return self._context.db.read(check)
-
-
-def _split(fingerprints: bytes) -> set[bytes]:
-    return {fingerprints[at : at + FINGERPRINT_SIZE] for at in range(0, len(fingerprints), FINGERPRINT_SIZE)}

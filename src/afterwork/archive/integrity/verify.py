@@ -6,6 +6,7 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format import codec
 from afterwork.archive.format.segment import index_for
 from afterwork.archive.integrity import audit
+from afterwork.archive.integrity.doubles import doubles_of
 from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.retention.index import value_bloom_for
 from afterwork.model.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ def verify(
     for header in catalog.headers(context.db):
         try:
             if header.tier not in down:
-                _check(context, header)
+                result.problems += _check(context, header)
                 read |= {header.id: listed(header).digest} if header.salt else {}
                 result.segments += 1
                 result.jobs += header.jobs
@@ -82,10 +83,12 @@ def _check_ledger(
         result.destroyed = [journal.to_entry(line) for line in replay.destroyed.values() if line.jobs]
 
 
-def _check(context: ArchiveContext, header: Segment) -> None:
+def _check(context: ArchiveContext, header: Segment) -> list[str]:
     plain = context.tiers.plain(header)
-    if len({id_of_line(line) for line in lines_of(plain)}.difference(header.removed)) != header.jobs:
+    ids = {id_of_line(line) for line in lines_of(plain)}.difference(header.removed)
+    if len(ids) != header.jobs:
         raise codec.damaged(header, "it does not hold as many jobs as its header states")
     stored, right = context.db.read(lambda tx: catalog.index_of(tx, header.id)), index_for(header, plain)
     if stored not in (right, right._replace(value_bloom=value_bloom_for(header, plain))):
         raise codec.damaged(header, "its locators or Bloom filters do not match its jobs")
+    return doubles_of(context, header, ids, right.locators) if context.db.identity.role == "queue" else []

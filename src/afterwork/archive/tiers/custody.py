@@ -14,6 +14,8 @@ from afterwork.store.place import place_of
 from afterwork.store.transaction import Tx
 
 RECONCILE = "afterwork archive reconcile"
+# Two databases that wrote at the same moment have each left a last file.
+_LAST_FILES = 4
 
 
 class Known(msgspec.Struct, frozen=True):
@@ -47,7 +49,7 @@ def require_own(database: Database, tier: Tier) -> LedgerCopy:
             f"deleted; mend its URL, or if it is meant to replace that one, run `{RECONCILE}`."
         )
     require_same_database(database, copy)
-    last_page = [file for file in copy.pages if file.page == copy.pages[-1].page]
+    last_page = [file for file in copy.pages if file.page == copy.pages[-1].page][-_LAST_FILES:]
     if not database.read(lambda tx: all(ledger.has(tx, file.number, file.hash) for file in last_page)):
         raise OutOfStep(
             f"Tier {tier.name} knows of changes that this database lacks, as after a restore from a backup, so "
@@ -96,14 +98,13 @@ def shared_entries(database: Database, copy: LedgerCopy) -> int:
 
 def publish(database: Database, copy: LedgerCopy, *, after: int | None = None) -> None:
     """Copies the holds and the new entries. With `after`, what the tier has beyond that entry is replaced."""
-    head, holds = database.snapshot(lambda tx: (ledger.head(tx), guards.hold_rows(tx)))
+    # In this order, so that what replaces the tier's state is never older than it.
     old, here = copy.state(), database.read(place_of)
+    head, holds = database.snapshot(lambda tx: (ledger.head(tx), guards.hold_rows(tx)))
     state = State(here.joined(old.place) if old and here.continues(old.place) else here, holds)
     # First, so that the tier never has the entry of a hold without the hold.
-    if state != old or copy.has_old_states():
+    if state != old or after is not None:
         copy.put_state(state, head)
-    if after is not None:
-        copy.keep_until(min(after + 1, head.number))
     done = copy.last.number if after is None else min(after, head.number - 1)
     while done < head.number:
         start = done // PAGE * PAGE
@@ -114,6 +115,8 @@ def publish(database: Database, copy: LedgerCopy, *, after: int | None = None) -
             raise OutOfStep(f"The ledger lacks entries, so nothing is moved or deleted; run `{RECONCILE}`.")
         copy.put_page(entries)
         done = entries[-1].number
+    if after is not None:
+        copy.keep_only(lambda file: database.read(lambda tx: ledger.has(tx, file.number, file.hash)))
     copy.sweep()
     _remember(database, copy.tier, copy.last, exactly=after is not None)
 

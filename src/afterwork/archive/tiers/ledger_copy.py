@@ -5,12 +5,15 @@ write at the same time need no lock.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
 
 from afterwork.archive.tiers.base import Tier
+from afterwork.model.errors import TierUnavailable
 from afterwork.model.ids import age_of, new_id
 from afterwork.model.ledger import Head, Stored
 from afterwork.model.place import Place
@@ -44,6 +47,10 @@ class _Replaced(Exception):
     pass
 
 
+def _recency(file: File) -> tuple[int, str]:
+    return file.number, file.name[-36:]
+
+
 def ledger_sources(tier: Tier) -> set[str]:
     return {match[1] for name in tier.ledger_files("") if (match := _NAME.fullmatch(name))}
 
@@ -73,7 +80,7 @@ class LedgerCopy:
 
     def entries(self) -> Iterator[Stored]:
         page = reads = 0
-        while file := max((one for one in self.pages if one.page == page), default=None):
+        while file := next((one for one in reversed(self.pages) if one.page == page), None):
             try:
                 lines = self._read(file).splitlines()
             except _Replaced:
@@ -88,33 +95,36 @@ class LedgerCopy:
 
     def put_page(self, entries: Sequence[Stored]) -> None:
         content = b"".join([b"%b %b\n" % ((one.signature or "-").encode(), one.text) for one in entries])
-        new = self._write("entries", Head(entries[-1].number, entries[-1].hash), content)
-        self._delete([old for old in self.pages if old.page == new.page])
-        self.pages = sorted([*self.pages, new])
+        self.pages.append(self._write("entries", Head(entries[-1].number, entries[-1].hash), content))
+        self.pages.sort(key=_recency)
 
     def put_state(self, state: State, head: Head) -> None:
         new = self._write("state", head, msgspec.json.encode(state))
-        self._delete(self._states)
-        self._states = [new]
+        self._states = sorted([*self._states, new], key=_recency)
 
     def sweep(self) -> None:
-        """Deletes what writers that died have left half written."""
-        for match in filter(None, map(_NAME.fullmatch, self._unfinished)):
-            if age_of(match[5]) > SLOW_WRITER:
-                self.tier.write_ledger_file(match[0], None)
+        """Deletes the files that newer ones have replaced, and what writers that died have left half written."""
+        replaced = [old.name for old, new in pairwise(self.pages) if old.page == new.page]
+        unfinished = filter(None, map(_NAME.fullmatch, self._unfinished))
+        abandoned = [match[0] for match in unfinished if age_of(match[5]) > SLOW_WRITER]
+        # They mislead no reader, so a tier that allows no deleting can still be written to.
+        with suppress(TierUnavailable):
+            for name in (*(old.name for old in self._states[:-1]), *replaced, *abandoned):
+                self.tier.write_ledger_file(name, None)
 
-    def has_old_states(self) -> bool:
-        return len(self._states) > 1
-
-    def keep_until(self, number: int) -> None:
-        """Deletes the pages after the one that has this entry."""
-        self._delete([file for file in self.pages if file.page > (number - 1) // PAGE])
+    def keep_only(self, wanted: Callable[[File], bool]) -> None:
+        """Deletes the files of another ledger."""
+        for files in (self.pages, self._states):
+            for file in [file for file in files if not wanted(file)]:
+                self.tier.write_ledger_file(file.name, None)
+                files.remove(file)
 
     def _list(self) -> None:
         names = self.tier.ledger_files(f"{self._source}/")
         self._unfinished = [name.replace("/.", "/").removesuffix(".tmp") for name in names if name.endswith(".tmp")]
         found = filter(None, map(_NAME.fullmatch, names))
-        files = sorted((File(int(match[3]), match[4], match[0]), match[2]) for match in found)
+        files = [(File(int(match[3]), match[4], match[0]), match[2]) for match in found]
+        files.sort(key=lambda pair: _recency(pair[0]))
         self.pages = [file for file, kind in files if kind == "entries"]
         self._states = [file for file, kind in files if kind == "state"]
 
@@ -127,8 +137,3 @@ class LedgerCopy:
         name = f"{self._source}/{kind}-{head.number:012}-{head.hash}-{new_id()}"
         self.tier.write_ledger_file(name, content)
         return File(head.number, head.hash, name)
-
-    def _delete(self, files: Sequence[File]) -> None:
-        for file in files:
-            self.tier.write_ledger_file(file.name, None)
-        self.pages = [file for file in self.pages if file not in files]

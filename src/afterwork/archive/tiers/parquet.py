@@ -148,10 +148,11 @@ class ParquetTier(Tier):
 
     def headers(self, name: str) -> list[Segment]:
         try:
-            copies = self._read_footer(name).metadata[_HEADERS_KEY.encode()]
-            return [
-                replace(one, tier=self.name, object=name) for one in msgspec.json.decode(copies, type=list[Segment])
-            ]
+            footer = self._read_footer(name)
+            copies = msgspec.json.decode(footer.metadata[_HEADERS_KEY.encode()], type=list[Segment])
+            if len(copies) != footer.num_row_groups:
+                raise SegmentDamaged(f"{name} in tier {self.name} has rows that belong to no segment.")
+            return [replace(one, tier=self.name, object=name) for one in copies]
         except OSError as error:
             raise self._unreadable(name, error) from error
         except (ValueError, KeyError, TypeError):
