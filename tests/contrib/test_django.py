@@ -204,6 +204,15 @@ def test_a_result_follows_its_job_into_the_archive(configure, heard):
     assert [str(job.id) for job in app.jobs.find(where={"first": "é%s"})] == [result.id]
 
 
+@only_sqlite
+def test_a_result_follows_a_renamed_task(configure):
+    job = configure().task(name="shop.old_nightly")(lambda: None).enqueue()
+    with pytest.raises(TaskResultDoesNotExist):
+        nightly.get_result(str(job.id))
+    configure(tasks=of(nightly, aliases=["shop.old_nightly"]))
+    assert run(nightly.get_result(str(job.id))).return_value == "ran"
+
+
 @pytest.mark.parametrize("method", ["enqueue", "aenqueue", "enqueue_many", "aenqueue_many"])
 def test_a_task_of_the_app_itself_commits_and_rolls_back_too(configure, method):
     app = configure()

@@ -59,9 +59,10 @@ class AfterworkBackend(BaseTaskBackend):  # type: ignore[misc]
 
     def get_result(self, result_id: str) -> TaskResult:
         job = _find(bridge_of(self.alias), result_id)
-        if job.task not in declared:
+        runner = self.app.parts.runnable.get(job.task)  # which knows a task by its aliases too
+        if runner is None or runner.name not in declared:
             raise TaskResultDoesNotExist(f"Job {job.id} is of {job.task}, which is not a Django task of this project.")
-        return to_result(job, as_enqueued(declared[job.task], job, self.alias), self.alias)
+        return to_result(job, as_enqueued(declared[runner.name], job, self.alias), self.alias)
 
     def check(self, **_: Any) -> list[Any]:
         return list(check_backend(self.alias, self.queues))
