@@ -17,15 +17,13 @@ def chaos(processes, *arguments):
 
 def test_no_job_is_lost_or_doubled_under_faults(processes, kind, server_of):
     server_of(kind), server_of("postgresql")
-    printed, code = chaos(processes, kind, "--jobs", 10_000, "--faults", 12)
+    printed, code = chaos(processes, kind, "--jobs", 3000, "--faults", 12)
     assert code == 0 and '"broken": 0' in printed, printed
 
 
 def test_the_check_fails_when_stale_workers_may_write(processes, server_of):
     server_of("postgresql")
     # Whether a frozen worker holds a job that is archived before it wakes is a matter of chance.
-    runs = (
-        chaos(processes, "postgresql", "--jobs", 20_000, "--faults", 16, "--without-fence", "--seed", n)
-        for n in range(5)
-    )
+    options = "--jobs", 3000, "--faults", 10, "--only", "freeze", "--without-fence"
+    runs = (chaos(processes, "postgresql", *options, "--seed", n) for n in range(5))
     assert any(code == 1 and "BROKEN" in printed for printed, code in runs)

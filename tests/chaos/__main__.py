@@ -9,10 +9,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent))
 
+from sqlalchemy import text
+
 import actors
 import ledger
 import servers
-from faults import Stage
+import tasks
+from faults import Faults
+from stage import Stage
 
 FULL_SIZE = {"postgresql": (1_000_000, 200), "mysql": (200_000, 60), "sqlite": (200_000, 60)}
 
@@ -31,34 +35,31 @@ def run(plan, kind, jobs, faults):
         tempfile.TemporaryDirectory(prefix="afterwork-chaos-") as folder,
     ):
         plan.url, plan.warm_url, plan.folder = source.new_database(), warm.new_database(), Path(folder)
-        plan.rate = jobs / (faults * plan.pause) / 2
-        with actors.make_app(plan) as app:
+        plan.rate, plan.began = jobs / (faults * plan.pause) / 2, time.time()
+        with tasks.make_app(plan, plan.url) as app, actors.own_engine(plan.url).begin() as connection:
             app.migrate()
-        parts = {f"producer {n}": (actors.produce, plan, plan.folder / "stop") for n in range(2)}
-        parts |= {f"worker {n}": (actors.work, plan) for n in range(4)}
-        parts |= {f"archiver {n}": (actors.archive, plan) for n in range(2)}
-        stage = Stage(plan, source, warm, parts)
-        try:
-            while (actors.acknowledged(plan) < jobs or stage.faults.total() < faults) and in_time():
-                stage.keep_going()
-                time.sleep(plan.pause)
-                stage.strike()
+            app.queues.limit(tasks.LIMITED, concurrency=tasks.LIMIT)
+            connection.execute(text("CREATE TABLE orders (name VARCHAR(30))"))
+        with Stage(plan, [actors.produce] * 2 + [actors.work] * 4 + [actors.archive] * 2) as stage:
+            harmer = Faults(plan, stage, source, warm)
+            stage.wait(3)
+            while (actors.acknowledged(plan) < jobs or harmer.counts.total() < faults) and in_time():
+                stage.wait(plan.pause)
+                harmer.strike()
             (plan.folder / "stop").touch()
             stage.settle_down()
-            while app.queues.list() and in_time():
-                stage.keep_going()
-                time.sleep(0.5)
-        finally:
-            stage.close()
-        with app:
-            errors = app.archive.run_scheduled_pass().errors
-            app.clock.advance("1m")
-            errors += app.archive.run_scheduled_pass().errors
-            figures, broken = ledger.check(plan, app)
+            with tasks.make_app(plan, plan.url) as app:
+                while app.jobs.count(status=["pending", "running"]) and in_time():
+                    stage.wait(0.5)
+                stage.kill_all()
+                errors = app.archive.run_scheduled_pass().errors
+                app.clock.advance("1m")
+                errors += app.archive.run_scheduled_pass().errors
+                figures, broken = ledger.check(plan, app, stage.harms)
     seconds = round(time.monotonic() - started)
     print(
         json.dumps(
-            {"database": kind, **figures, "faults": stage.faults, "seconds": seconds, "broken": len(broken + errors)}
+            {"database": kind, **figures, "faults": harmer.counts, "seconds": seconds, "broken": len(broken + errors)}
         )
     )
     for line in (broken + errors)[:10]:
@@ -76,6 +77,7 @@ def main():
     options.add_argument("--lease", type=float, default=2, help="seconds")
     options.add_argument("--minutes", type=float, default=20, help="the limit for each database")
     options.add_argument("--seed", type=int, default=1, help="of the choice of faults")
+    options.add_argument("--only", nargs="+", help="the kinds of fault")
     options.add_argument("--without-fence", action="store_true", help="let stale workers write; the check must fail")
     plan = options.parse_args()
     held = [
@@ -84,4 +86,5 @@ def main():
     sys.exit(0 if all(held) else 1)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,83 +1,105 @@
-"""The processes of a chaos run. Each writes what it did to a ledger file that Afterwork never sees."""
+"""The processes of a chaos run."""
 
-import asyncio
-import hashlib
 import logging
+import mmap
 import os
+import random
+import struct
 import time
 from contextlib import suppress
+from itertools import count
 
-from afterwork import AfterworkError, App, current_job
-from afterwork.store import finished, jobs
+from sqlalchemy import NullPool, create_engine, text
+from sqlalchemy.exc import DBAPIError
+
+from afterwork import AfterworkError
 from afterwork.worker import writer
+from tasks import LIMITED, make_app, open_ledger, payload_for
+
+SKEW = struct.Struct("q")  # nanoseconds
+ROUND = 0.25  # seconds
 
 
-def payload_for(key):
-    return {"key": key, "text": hashlib.sha256(key.encode()).hexdigest() * 2}
+def own_engine(url):
+    """As the application would connect."""
+    return create_engine(
+        url.replace("mysql:", "mysql+pymysql:").replace("postgresql:", "postgresql+psycopg:"), poolclass=NullPool
+    )
 
 
-def fails_once(key):
-    return key.endswith("37")
-
-
-def make_app(plan):
-    settings = {
-        "archive": {"archive_after": "0s", "check_interval": "never", "target": "warm"},
-        "tiers": {
-            "warm": {"url": plan.warm_url, "move_after": "3s", "target": "cold"},
-            "cold": {"url": (plan.folder / "cold").as_uri()},
-        },
-    }
-    app = App(plan.url, settings=settings)
-    ledger = os.open(plan.folder / f"runs-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-
-    def run(key):
-        job = current_job()
-        os.write(ledger, f"{job.id} {job.attempt} {os.getpid()}\n".encode())
-        if fails_once(key) and job.attempt == 1:
-            raise ConnectionError("planned")
-        return key
-
-    @app.task(name="async", queue="a", backoff="0s", max_attempts=100)
-    async def concurrent(key: str, text: str):
-        result = run(key)
-        if key.endswith("00"):  # so that every fault finds jobs under way
-            await asyncio.sleep(1)
-        return result
-
-    @app.task(name="sync", queue="b", backoff="0s", max_attempts=100)
-    def sync(key: str, text: str):
-        return run(key)
-
-    return app
+def act(part, plan, url, skew_file):
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    logging.basicConfig(filename=os.devnull)
+    with open(skew_file, "r+b") as file:
+        skew, true_time = mmap.mmap(file.fileno(), SKEW.size), time.time_ns
+    time.time_ns = lambda: true_time() + SKEW.unpack(skew)[0]
+    time.time = lambda: time.time_ns() / 1e9
+    part(plan, url)
 
 
 def acknowledged(plan):
     return sum(path.stat().st_size for path in plan.folder.glob("acks-*")) // len(_ack("0" * 36, _key(0)))
 
 
-def produce(plan, stop_file):
-    app, made = make_app(plan), 0
-    ledger = os.open(plan.folder / f"acks-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    while not stop_file.exists():
-        size = 1 if made % 3 == 0 else 500
-        keys = [_key(made + n) for n in range(size)]
-        made += size
-        with suppress(AfterworkError):
-            ids = app.tasks["async" if made % 4 else "sync"].enqueue_many(map(payload_for, keys))
-            os.write(ledger, "".join(map(_ack, ids, keys)).encode())
-        time.sleep(size / plan.rate)
+def produce(plan, url):
+    app, ledger, engine = make_app(plan, url), open_ledger(plan, "acks"), own_engine(url)
+    keys, chance = map(_key, count()), random.Random(plan.seed + os.getpid())
+
+    def any_task():
+        return app.tasks[chance.choice(["async", "sync", "timed"])]
+
+    def any_length():
+        return plan.lease * 1.5 if chance.random() < 0.2 else chance.choice([0, 0.1])
+
+    def in_bulk():
+        batch = [next(keys) for _ in range(max(1, int(plan.rate * ROUND)))]
+        return zip(
+            app.tasks[chance.choice(["async", "async", "sync"])].enqueue_many(map(payload_for, batch)),
+            batch,
+            strict=True,
+        )
+
+    def by_itself():
+        key = next(keys)
+        return [(any_task().enqueue(**payload_for(key, any_length())).id, key)]
+
+    def under_a_limit():
+        key, seconds = next(keys), any_length() if chance.random() < 0.1 else 0.02
+        return [(any_task().using(queue=LIMITED).enqueue(**payload_for(key, seconds, LIMITED)).id, key)]
+
+    def under_a_unique_key():
+        name = chance.choice(["async", "sync", "timed"])
+        lane = f"{name}-{chance.randrange(2)}"
+        job = app.tasks[name].using(unique_key=lane).enqueue(**payload_for(next(keys), any_length(), lane))
+        return [(job.id, ANY_KEY)]
+
+    def in_a_transaction():
+        key, commits = "t" + next(keys)[1:], chance.random() < 0.7
+        with engine.connect() as connection:
+            connection.execute(text("INSERT INTO orders VALUES (:key)"), {"key": key})
+            job = any_task().using(connection=connection).enqueue(**payload_for(key))
+            time.sleep(chance.choice([0, 0.02]))
+            (connection.commit if commits else connection.rollback)()
+        return [(job.id, key)] if commits else []
+
+    while not (plan.folder / "stop").exists():
+        began = time.monotonic()
+        for enqueue in in_bulk, by_itself, under_a_limit, under_a_unique_key, in_a_transaction:
+            with suppress(AfterworkError, DBAPIError):
+                os.write(ledger, "".join([_ack(*pair) for pair in enqueue()]).encode())
+        time.sleep(max(0, began + ROUND - time.monotonic()))
 
 
-def work(plan):
-    logging.basicConfig(handlers=[logging.NullHandler()])
+def work(plan, url):
     if plan.without_fence:
         writer.end_claims = _unfenced(writer.end_claims)
-    make_app(plan).run_worker(lease=f"{plan.lease}s", role="executor")
+    with suppress(AfterworkError):  # it may start during an outage
+        make_app(plan, url).run_worker(lease=f"{plan.lease}s", shutdown_timeout=f"{plan.lease}s", role="executor")
 
 
-def archive(plan):
-    app = make_app(plan)
+def archive(plan, url):
+    app = make_app(plan, url)
     while True:
         with suppress(AfterworkError):
             app.archive.run_scheduled_pass()
@@ -85,7 +107,10 @@ def archive(plan):
 
 
 def _key(number):
-    return f"{os.getpid():08}-{number:09}"
+    return f"{os.getpid():09}-{number:09}"
+
+
+ANY_KEY = "*" * len(_key(0))  # the job may be an earlier one with the same unique key
 
 
 def _ack(job_id, key):
@@ -94,10 +119,12 @@ def _ack(job_id, key):
 
 def _unfenced(end_claims):
     """Writes a worker's outcomes even when its claim has ended."""
+    from afterwork.store import finished, jobs
 
     def unfenced(database, batch):
-        stale = [one.record for one in end_claims(database, batch) if one.record.finished_at]
+        unwritten = end_claims(database, batch)
+        stale = [one.record for one in unwritten.refused if one.record.finished_at]
         database.write(lambda tx: (jobs.remove(tx, [record.id for record in stale]), finished.add(tx, stale)))
-        return ()
+        return unwritten
 
     return unfenced

@@ -231,6 +231,7 @@ def test_reload_runs_the_changed_source_and_outlives_a_syntax_error(script, sqli
 
 def test_without_fork_a_worker_says_what_it_needs(script, sqlite_app):
     source = "app.task(lambda: 1).enqueue()\napp.run_worker(drain=True)"
-    before = "import os, random, threading, logging, concurrent.futures.thread, asyncio, uuid_utils\ndel os.fork, os.register_at_fork\n"
+    before = "import os, random, threading, logging, concurrent.futures.thread, asyncio, uuid_utils\n"
+    before += "del os.fork, os.register_at_fork\n"
     assert b"needs a POSIX system" in script(source, before=before, stderr=subprocess.PIPE).communicate(timeout=60)[1]
     assert sqlite_app.jobs.count(status="pending") == 1
