@@ -10,7 +10,7 @@ import pytest
 import servers
 from afterwork import DatabaseUnavailable
 from conftest import missing
-from support import running_worker, sql, wait_until
+from support import add_finished, folder_url, passes, running_worker, sql, tiers_to, wait_until
 
 
 @pytest.fixture
@@ -53,6 +53,23 @@ def test_postgresql_connections_follow_the_primary(start, make_app):
         wait_until(lambda: sql(reader, "SHOW port") == [(str(new.port),)])
         wait_until(lambda: all(reader.jobs.get(job.id).status == "completed" for job in jobs))
         wait_until(lambda: old.sql(sessions) == [(0,)])
+
+
+def test_postgresql_keeps_its_tiers_through_a_failover_and_a_clone_gets_none(start, make_app):
+    old, settings = start(servers.Postgres()), tiers_to(folder_url())
+    new = start(servers.Standby(old))
+    app = make_app(new.url_of_both(url := old.new_database()), settings=settings)
+    add_finished(app, 2)
+    passes(app)
+    old.stop()
+    new.promote()
+    old.options.append("--synchronous_commit=local")
+    old.start()  # it has the same cluster, database and ledger
+    add_finished(clone := make_app(url, migrate=False, settings=settings))
+    assert "--as-copy" in clone.archive.run_scheduled_pass().errors[0]
+    old.stop()
+    add_finished(app, 3)
+    assert passes(app).jobs_moved == 3 and app.archive.verify().jobs == 5
 
 
 def test_postgresql_listener_moves_though_nothing_is_written(start, make_app):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -65,6 +66,8 @@ def public_keys(given: PublicKeys) -> list[PublicKey]:
 
 def parse_checkpoint(text: str, name: str = "That") -> Checkpoint:
     """Mail and editors may have changed its line ends and indentation."""
+    with suppress(msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(text.lstrip("\ufeff"), type=Checkpoint)  # as --format json prints it
     title, *lines = [line.strip(" \t\r") for line in text.lstrip("\ufeff").strip().split("\n")]
     if title.startswith(f"{_TITLE} ") and title != f"{_TITLE} {_FORMAT}":
         raise UnsupportedFormat(f"{name} is a checkpoint of a newer release; upgrade Afterwork.")

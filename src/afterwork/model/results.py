@@ -152,7 +152,7 @@ class JournalEntry:
     details: dict[str, Any]
     # What a deletion has left: jobs, by cause, and under "files" the old objects that are still in a tier.
     left: dict[str, int] = field(default_factory=dict)
-    done_at: datetime | None = None  # when the last of those objects was deleted
+    done_at: datetime | None = None  # when the last of those objects was deleted, if nothing else is left
 
 
 @dataclass

@@ -101,7 +101,7 @@ def to_entry(line: Line, ending: Ending | None = None, files: int = 0) -> Journa
         line.bytes,
         msgspec.json.decode(line.details),
         ending.left | ({"files": files} if files else {}),
-        None if files else to_datetime(ending.done_at),
+        None if files or ending.left else to_datetime(ending.done_at),
     )
 
 

@@ -349,6 +349,7 @@ def test_an_auditor_goes_from_a_checkpoint_to_a_verified_export(monkeypatch, mak
     add_finished(app, 3)
     command("archive run --after 0s")
     Path("c.txt").write_text(command("archive checkpoint").out.replace("\n", " \r\n"), encoding="utf-16")
+    assert app.archive.verify(against=command("archive checkpoint --format json").out, public_key=public).ok
     command("erase --where n=1 --confirm --by ada")
     checked = command("archive verify --against c.txt --public-key", public)
     assert checked.code == 0 and "erase" in checked.out.partition("Destroyed since")[2]

@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from afterwork import JobNotFound, OutOfStep
+from afterwork.archive.integrity import adopt
 from afterwork.archive.tiers import custody, ledger_copy
 from afterwork.archive.tiers.files import Folder
 from afterwork.model.place import Place
@@ -315,6 +316,20 @@ def test_a_reconciliation_that_stops_at_any_write_is_completed_by_the_next(make_
     assert step >= 6
 
 
+def test_reconciling_beside_a_worker_that_ends_a_job_meanwhile(cold, monkeypatch):
+    job = cold.task(name="t")(lambda: "first").enqueue()
+    backup = take_backup(cold)
+    cold.run_worker(drain=True, role="executor")
+    passes(cold)
+    load_backup(cold, backup)
+    looks = [adopt.get_jobs(cold.context, [str(job.id)])]
+    cold.jobs.cancel(job.id)
+    look = adopt.get_jobs
+    monkeypatch.setattr(adopt, "get_jobs", lambda *given: looks.pop() if looks else look(*given))
+    assert cold.archive.reconcile().problems == [] and not looks
+    assert (cold.jobs.result(job.id), cold.archive.verify().problems) == ("first", [])
+
+
 def test_a_tier_keeps_few_files_of_the_ledger_and_no_released_hold(quick, monkeypatch):
     for module in (custody, ledger_copy):
         monkeypatch.setattr(module, "PAGE", 8)
@@ -350,7 +365,8 @@ def test_the_journal_says_what_a_deletion_left_and_later_when_it_was_done(cold, 
     cold.clock.advance("1d")
     passes(cold)
     [entry] = cold.archive.history(action=action)
-    assert (entry.left, (entry.done_at - entry.at).days) == (held, 1) and cold.archive.verify().ok
+    assert entry.left == held and cold.archive.verify().ok
+    assert entry.done_at is None if held else (entry.done_at - entry.at).days == 1
 
 
 def test_an_erasure_that_was_cut_short_says_so_in_the_journal(quick):

@@ -1,5 +1,9 @@
 """Takes a segment that lies in a tier into the catalog. Of two copies of a job, the one that got further is kept."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
 from msgspec.structs import replace
 
 from afterwork.archive.context import ArchiveContext
@@ -16,6 +20,13 @@ from afterwork.model.segment import Segment
 from afterwork.store import catalog, jobs, journal, ledger, meta
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
+
+_T = TypeVar("_T")
+_RETRIES = 10
+
+
+class _JobsChanged(Conflict):
+    pass
 
 
 def adopt(
@@ -51,7 +62,7 @@ def adopt(
             ledger.pending(tx).entry.unproved = listed(header).digest != digest
         return len(kept), len(older)
 
-    added, superseded = context.db.write(work)
+    added, superseded = write_steadily(context, work)
     state.entered.update([header.id] if added else [])
     result.segments_added += bool(added)
     result.jobs_added += added - superseded
@@ -68,7 +79,15 @@ def take_out(tx: Tx, hits: list[Hit]) -> None:
     ended = [hit for hit in hits if hit.record.finished_at is not None]
     unfinished = [hit.record.id for hit in hits if hit.record.finished_at is None]
     if len(removal.take(tx, ended)) + jobs.remove(tx, unfinished) != len(hits):
-        raise Conflict("Jobs changed during the reconciliation; stop the workers and run it again.")
+        raise _JobsChanged("Jobs keep changing during the reconciliation; stop the workers and run it again.")
+
+
+def write_steadily(context: ArchiveContext, work: Callable[[Tx], _T]) -> _T:
+    """For work that reads jobs and then calls `take_out`, while workers may be ending them."""
+    for _ in range(_RETRIES):
+        with suppress(_JobsChanged):
+            return context.db.write(work)
+    return context.db.write(work)
 
 
 def pass_over_missing(_: Segment, error: Exception) -> None:

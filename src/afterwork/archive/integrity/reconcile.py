@@ -7,7 +7,7 @@ from itertools import islice
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
-from afterwork.archive.integrity.adopt import adopt, take_out, was_erased
+from afterwork.archive.integrity.adopt import adopt, take_out, was_erased, write_steadily
 from afterwork.archive.integrity.catch_up import CaughtUp, LedgerBroken, catch_up
 from afterwork.archive.integrity.takeover import choose_source
 from afterwork.archive.query.get import Hit, get_jobs
@@ -27,7 +27,6 @@ from afterwork.store.ledger_opening import begin_again, ensure_open
 from afterwork.store.transaction import Tx
 
 _BATCH = 500
-_AGAIN = "done again after a restore from a backup"
 
 
 class Reconciliation:
@@ -152,33 +151,31 @@ class Reconciliation:
         journal.record(tx, self._forgetting(segment_id, known.tier) if lost else self._operation, lost * known.jobs)
 
     def _erase_again(self) -> None:
+        """Not through the guard: these jobs were erased before any hold that covers them now."""
         context, state = self._context, self._state
-        erasing, redacting = (
-            Operation(action, self._operation.by, self._operation.at, None, _AGAIN) for action in ("erase", "redact")
-        )
-        remaining = iter(state.replay.erased)
-        while ids := list(islice(remaining, _BATCH)):
+        erasing, redacting = self._again("erase"), self._again("redact")
+
+        def work(ids: list[str], tx: Tx) -> int:
             back = [hit for hit in get_jobs(context, ids, lambda *_: None).values() if was_erased(hit, state)]
-            blanked = [
-                hit for hit in back if hit.record.finished_at is not None and not state.replay.erased[hit.record.id]
-            ]
+            blanked = [hit for hit in back if hit.record.finished_at and not state.replay.erased[hit.record.id]]
+            take_out(tx, back)
+            removal.put_back(tx, [(hit, redact(hit.record)) for hit in blanked], context.archival)
+            for operation, jobs in ((erasing, len(back) - len(blanked)), (redacting, len(blanked))):
+                if jobs:
+                    journal.record(tx, operation, jobs)
+            return len(back)
 
-            # Not through the guard: these were erased before any hold that covers them now.
-            def work(tx: Tx) -> None:
-                take_out(tx, back)  # noqa: B023
-                removal.put_back(tx, [(hit, redact(hit.record)) for hit in blanked], context.archival)  # noqa: B023
-                for operation, jobs in ((erasing, len(back) - len(blanked)), (redacting, len(blanked))):  # noqa: B023
-                    if jobs:
-                        journal.record(tx, operation, jobs)
+        remaining = iter(sorted(state.replay.erased))
+        while ids := list(islice(remaining, _BATCH)):
+            self._result.jobs_erased += write_steadily(context, partial(work, ids))
 
-            if back:
-                context.db.write(work)
-                self._result.jobs_erased += len(back)
+    def _again(self, action: str) -> Operation:
+        return Operation(action, self._operation.by, self._operation.at, None, "done again after a restore")
 
     def _purge_again(self, segment_ids: set[str]) -> None:
         """What adoption has left in a segment that the ledger had replaced was purged after the backup."""
         context, guard = self._context, Guard(self._context, in_step=True)
-        operation = Operation("purge", self._operation.by, self._operation.at, None, _AGAIN)
+        operation = self._again("purge")
         for header in [one for one in catalog.headers(context.db) if one.id in segment_ids]:
             try:
                 hits = [Hit(record, b"", header) for record in context.tiers.records(header)]
