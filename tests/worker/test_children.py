@@ -1,12 +1,14 @@
 """Sync tasks with a timeout, which run in child processes."""
 
 import logging
+import multiprocessing
 import os
 import queue
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 
@@ -235,3 +237,69 @@ def test_without_fork_a_worker_says_what_it_needs(script, sqlite_app):
     before += "del os.fork, os.register_at_fork\n"
     assert b"needs a POSIX system" in script(source, before=before, stderr=subprocess.PIPE).communicate(timeout=60)[1]
     assert sqlite_app.jobs.count(status="pending") == 1
+
+
+@pytest.mark.parametrize("fail", [lambda: open("absent"), lambda: os._exit(3)], ids=["raises", "exits"])
+def test_a_lifespan_that_fails_in_a_child_costs_the_job_nothing(sqlite_app, fail):
+    worker = os.getpid()
+    sqlite_app.lifespan(lambda: nullcontext() if os.getpid() == worker else fail())
+    job = sqlite_app.task(timeout="60s", max_attempts=1)(lambda: None).enqueue()
+    sqlite_app.run_worker(drain=True)
+    assert (sqlite_app.jobs.get(job.id).status, outcomes(sqlite_app, job)) == ("pending", [])
+
+
+@pytest.mark.parametrize("when", ["entered", "left"])
+def test_a_lifespans_error_in_a_child_is_logged(sqlite_app, caplog, when):
+    worker = os.getpid()
+
+    @sqlite_app.lifespan
+    @contextmanager
+    def client():
+        assert os.getpid() == worker or when != "entered", "broken client"
+        yield
+        assert os.getpid() == worker, "broken client"
+
+    sqlite_app.task(timeout="60s")(lambda: None).enqueue()
+    sqlite_app.run_worker(drain=True)
+    assert "broken client" in caplog.text
+
+
+def test_what_a_task_printed_outlives_its_timeout(script, monkeypatch):
+    source = """
+app.task(timeout="2s", max_attempts=1)(lambda: print("got this far") or time.sleep(600)).enqueue()
+app.run_worker(drain=True)
+"""
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    assert script(source, stdout=subprocess.PIPE).communicate(timeout=60)[0] == b"got this far\n"
+
+
+def test_structured_log_records_keep_their_shape(sqlite_app, caplog):
+    @dataclass(frozen=True)
+    class Account:
+        number: int
+
+    @sqlite_app.task(timeout="60s", max_attempts=1)
+    def work():
+        logging.warning({"event": "paid", "file": Path("a")}, extra={"sums": {Account(1): 2}})
+
+    job = work.enqueue()
+    with running_worker(sqlite_app, shutdown_timeout="0s"):
+        assert sqlite_app.jobs.wait(job.id, "20s").status == "completed"
+    [record] = [record for record in caplog.records if record.name == "root"]
+    assert record.msg == {"event": "paid", "file": repr(Path("a"))} and "Account(number=1)" in record.sums
+
+
+def test_a_tasks_own_processes_may_log_at_once(sqlite_app, caplog):
+    def chatter():
+        for _ in range(30):
+            logging.warning("x" * 200_000)
+
+    @sqlite_app.task(timeout="60s", max_attempts=1)
+    def work():
+        helpers = [multiprocessing.get_context("fork").Process(target=chatter) for _ in range(3)]
+        [helper.start() for helper in helpers], [helper.join() for helper in helpers]
+
+    job = work.enqueue()
+    with running_worker(sqlite_app, shutdown_timeout="0s"):
+        assert sqlite_app.jobs.wait(job.id, "20s").status == "completed"
+    assert sum(len(record.msg) == 200_000 for record in caplog.records) == 90

@@ -5,14 +5,22 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from functools import cache, partial
 from typing import Any
 
 from afterwork.model.errors import InvalidInput
 from afterwork.worker.running_job import RunningJob
+from afterwork.worker.side_thread import start_thread, uncancellable
 
 Manager = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 Hook = Callable[[RunningJob], Manager]
@@ -51,6 +59,11 @@ async def aenter(managers: Iterable[Any]) -> AsyncExitStack:
         return stack.pop_all()
 
 
+def off_loop(manager: Any) -> Manager:
+    """A sync lifespan may block, start a loop of its own, or use an ORM that refuses to work inside one."""
+    return manager if hasattr(manager, "__aenter__") else _on_thread(manager)
+
+
 def _exit(manager: Any, *error: Any) -> None:
     manager.__exit__(*error)
 
@@ -63,7 +76,7 @@ async def _aexit(manager: Any, *error: Any) -> None:
 def _on_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     """One asyncio task both enters and leaves the manager, and the variables that it sets reach this thread."""
     entered: Future[contextvars.Context] = Future()
-    body: Future[BaseException | None] = Future()
+    body: Future[BaseException | None] = uncancellable()
     left: Future[None] = Future()
 
     async def host() -> None:
@@ -88,6 +101,35 @@ def _on_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     body.set_result(None)
     left.result()
     hosting.result()
+
+
+@asynccontextmanager
+async def _on_thread(manager: Any) -> AsyncIterator[None]:
+    """One thread both enters and leaves the manager, and the variables that it sets reach this task."""
+    entered: Future[contextvars.Context] = uncancellable()
+    body: Future[tuple[Any, ...]] = Future()
+
+    def host() -> None:
+        try:
+            manager.__enter__()
+        except BaseException as error:
+            return entered.set_exception(error)
+        entered.set_result(contextvars.copy_context())
+        manager.__exit__(*body.result())
+
+    hosting = start_thread(host)
+    try:
+        for variable, value in (await asyncio.wrap_future(entered)).items():
+            variable.set(value)
+        yield
+    except BaseException as error:
+        body.set_result((type(error), error, error.__traceback__))
+        raise
+    else:
+        body.set_result((None, None, None))
+    finally:
+        if entered.done():
+            await hosting
 
 
 @cache

@@ -1,14 +1,27 @@
-"""Keeps a worker's signal handling out of the processes that its tasks fork."""
+"""Handles signals for a while, and keeps that out of the processes that tasks fork."""
 
 import os
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _handled = False
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, object], object]) -> Iterator[None]:
+    """Only the main thread gets signals. The program's own handlers are put back afterwards."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
 
 
 @contextmanager

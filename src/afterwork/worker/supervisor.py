@@ -12,10 +12,10 @@ from typing import Protocol
 
 from afterwork.context.oplog import logger
 from afterwork.model.errors import AfterworkError, DatabaseError
-from afterwork.worker.main import run_worker
+from afterwork.worker.main import COULD_NOT_START, run_worker
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.parts import Parts
-from afterwork.worker.signals import STOP_SIGNALS
+from afterwork.worker.signals import STOP_SIGNALS, handling
 
 MAX_PROCESSES = 256
 # Tells a command that it was started by a supervisor, and by which.
@@ -49,25 +49,27 @@ class Supervisor:
         self._command, self._has_changed = command, has_changed
         self._children: list[_Process] = []
         self._signals = 0
+        self._first: set[_Process] = set()  # the first workers, less those that could not start
 
     def run(self) -> None:
         self._parts.require_posix()
         self._parts.prepare(self._options)
         self._parts.context.log.flush()
         self._parts.context.db.close()
-        previous = [signal.signal(number, self._on_signal) for number in STOP_SIGNALS]
-        try:
-            self._watch()
-        finally:
-            self._stop_children()
-            for number, handler in zip(STOP_SIGNALS, previous, strict=True):
-                signal.signal(number, handler)
+        with handling(STOP_SIGNALS, self._on_signal):
+            try:
+                self._watch()
+            finally:
+                self._stop_children()
 
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
 
     def _watch(self) -> None:
-        starts = [0.0] * self._processes
+        starts: list[float] = []
+        for _ in range(self._processes):
+            self._children.append(self._start())
+        self._first.update(self._children)
         while (self._children or starts or self._has_changed) and not self._signals:
             while starts and starts[0] <= time.monotonic():
                 starts.pop(0)
@@ -86,6 +88,11 @@ class Supervisor:
     def _after_death(self, child: _Process) -> list[float]:
         with suppress(DatabaseError):
             self._parts.context.db.check_version()  # a release that is too old would only stop again
+        if child.poll() == COULD_NOT_START:
+            self._first.discard(child)
+        # While any worker has run, or may yet, the cause may pass.
+        if not self._first and not self._has_changed:
+            raise AfterworkError("The workers could not start, for the reason above.")
         then = "starts again when the source changes" if self._has_changed else "is restarted"
         message = f"Worker process {child.pid} ended with code {child.poll()}, and {then}."
         self._parts.context.log.write(logging.ERROR, "worker", message)

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
 from afterwork.archive.retention.scheduled_pass import WORKERS, run_pass
+from afterwork.context.oplog import logger
 from afterwork.model.errors import AfterworkError, UnsupportedFormat
 from afterwork.model.job import Outcome
 from afterwork.queue.task import Task
@@ -19,12 +20,13 @@ from afterwork.worker import chores
 from afterwork.worker.attempts import Attempts
 from afterwork.worker.claimer import Claimer
 from afterwork.worker.executors.slots import Slots
-from afterwork.worker.hooks import aenter
+from afterwork.worker.hooks import aenter, off_loop
 from afterwork.worker.leases import Heartbeat, Timekeeper
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.parts import Parts
 from afterwork.worker.rescuer import Rescuer
 from afterwork.worker.service import Service
+from afterwork.worker.side_thread import see_through, start_thread
 from afterwork.worker.state import WorkerState
 from afterwork.worker.writer import Writer
 
@@ -48,6 +50,7 @@ class Worker:
         self._upkeep: list[Service] = []  # stopped once the jobs are
         self._tasks: tuple[int, Mapping[str, Task[..., Any]]] = -1, {}
         self._deadline = float("inf")
+        self.has_started = False
         self.ended = asyncio.Event()  # it has drained, or must stop
         self.failure: AfterworkError | None = None  # why it stopped by itself
 
@@ -56,16 +59,23 @@ class Worker:
         self._life = asyncio.create_task(self._live(started))
         try:
             await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
-        except BaseException:
-            self._life.cancel()
+        except asyncio.CancelledError:
+            await self.__aexit__()
             raise
-        if self._life.done():
+        if self._life.done() and not self._life.cancelled():
             self._life.result()
+        self._life.add_done_callback(self._on_end_of_life)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await see_through(self._life, self.hurry)
+
+    def stop(self) -> None:
+        """Begins to drain, or gives up a start that is still under way."""
+        if not (self.has_started or self.ended.is_set()):
+            self._life.cancel()
         self.ended.set()
-        await self._life
 
     def hurry(self) -> None:
         """Ends the wait for running jobs now."""
@@ -76,16 +86,23 @@ class Worker:
         parts, options = self._parts, self._options
         async with AsyncExitStack() as stack:
             stack.enter_context(parts.fork_server(options))
-            await asyncio.to_thread(parts.prepare, options)
+            await start_thread(parts.prepare, options)
             if options.runs_jobs:
-                await stack.enter_async_context(await aenter(make() for make in parts.lifespans))
-            await asyncio.to_thread(self._chores.begin)
+                await stack.enter_async_context(await aenter(off_loop(make()) for make in parts.lifespans))
+            await start_thread(self._chores.begin)
             self._context.db.workers.add(self.name)
             stack.callback(self._context.db.workers.discard, self.name)
             self._start_services()
             stack.push_async_callback(self._shut_down)
+            self.has_started = True
             started.set_result(None)
             await self.ended.wait()
+
+    def _on_end_of_life(self, life: "asyncio.Task[None]") -> None:
+        """A lifespan can end it too, as when a task of its TaskGroup fails."""
+        if not (self.ended.is_set() or life.cancelled()):
+            logger.error("Worker %s was stopped by a lifespan.", self.name, exc_info=life.exception())
+        self.ended.set()
 
     def _start_services(self) -> None:
         context, options, state = self._context, self._options, self._state
@@ -168,21 +185,22 @@ class Worker:
         if state.running:
             waiting = f"waits up to {self._options.shutdown_timeout:g}s for {len(state.running)} running job(s)"
             self._context.log.note(logging.INFO, "worker", f"Worker {self.name} {waiting}.")
-        try:
-            await self._wait_for_jobs()
-        finally:
-            for job in state.running.copy():
-                job.stop(Outcome.INTERRUPTED)
-            await self._wait_for_jobs(time.monotonic() + _UNWIND)
-            for job in state.running.copy():
-                if force := job.force:
-                    force(job)
-            await self._wait_for_jobs(time.monotonic() + _FORCED_UNWIND)
-            await asyncio.to_thread(self._wind_down)
+        await see_through(start_thread(self._drain), self.hurry)
 
-    async def _wait_for_jobs(self, until: float | None = None) -> None:
+    def _drain(self) -> None:
+        self._wait_for_jobs()
+        for job in self._state.running.copy():
+            job.stop(Outcome.INTERRUPTED)
+        self._wait_for_jobs(time.monotonic() + _UNWIND)
+        for job in self._state.running.copy():
+            if force := job.force:
+                force(job)
+        self._wait_for_jobs(time.monotonic() + _FORCED_UNWIND)
+        self._wind_down()
+
+    def _wait_for_jobs(self, until: float | None = None) -> None:
         while self._state.running and time.monotonic() < (until or self._deadline):
-            await asyncio.sleep(0.01)
+            time.sleep(0.01)
 
     def _wind_down(self) -> None:
         context, state = self._context, self._state

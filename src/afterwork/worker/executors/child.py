@@ -2,7 +2,7 @@
 
 import contextvars
 import logging
-import threading
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -12,9 +12,10 @@ import msgspec
 
 from afterwork.context import Context
 from afterwork.context.current import current
+from afterwork.context.oplog import logger
 from afterwork.model.record import decode_record
 from afterwork.queue.task import Task
-from afterwork.worker.attempts import Attempts, Ending, describe
+from afterwork.worker.attempts import Attempts, Ending
 from afterwork.worker.executors.fork_server import flush_output
 from afterwork.worker.hooks import Hook, Lifespan, enter
 from afterwork.worker.running_job import Claim, RunningJob
@@ -38,20 +39,29 @@ class _Forwarder(logging.Handler):
     """Sends each record to the worker, whose handlers have the threads, files and connections that they need."""
 
     channel: Connection | None = None
-    _sending = threading.RLock()
 
     def send(self, message: object) -> None:
-        with self._sending:
+        """The processes that a task forks send here too, so it takes a lock that ends with its holder."""
+        assert self.lock
+        with self.lock:
             if self.channel:
-                self.channel.send_bytes(_encode(message))
+                encoded = _encode(message)
+                _lock(self.channel, os.F_LOCK)
+                try:
+                    self.channel.send_bytes(encoded)
+                finally:
+                    _lock(self.channel, os.F_ULOCK)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             trace = record.exc_text or (
                 logging.Formatter().formatException(record.exc_info) if record.exc_info else None
             )
-            fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None, "exc_text": trace}
-            self.send({name: _plain(value) for name, value in fields.items()} | {OF_THE_JOB: bool(current.get(None))})
+            fields = vars(record) | {"msg": None, "args": None, "exc_info": None, "exc_text": trace}
+            # Formatters of structured logs take a dict.
+            is_event = isinstance(record.msg, dict) and not record.args
+            message = _plain_values(record.msg) if is_event else _plain(record.getMessage())
+            self.send(_plain_values(fields) | {"msg": message, OF_THE_JOB: bool(current.get(None))})
         except Exception:
             self.handleError(record)
 
@@ -60,9 +70,9 @@ _forwarder = _Forwarder()
 
 
 def forward_logs() -> None:
-    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
-        if isinstance(logger, logging.Logger):
-            logger.handlers = [] if logger.propagate and logger.parent else [_forwarder]
+    for one in (logging.root, *logging.root.manager.loggerDict.values()):
+        if isinstance(one, logging.Logger):
+            one.handlers = [] if one.propagate and one.parent else [_forwarder]
 
 
 def serve(
@@ -73,26 +83,38 @@ def serve(
     descriptor: int,
 ) -> None:
     _forwarder.channel = channel = Connection(descriptor)
-    attempts, clock = Attempts(context, hooks), context.clock
     try:
-        entered = enter((make() for make in lifespans), None)
-    except BaseException as error:
-        return _forwarder.send(Ending("failed", error=f"A lifespan failed in the task's process: {describe(error)}"))
-    with handled_here(), suppress(EOFError), entered:
-        _forwarder.send(READY)
-        while order := channel.recv_bytes():
-            line, worker, clock.base, clock.offset = msgspec.msgpack.decode(order, type=Order)
-            record = decode_record(line)
-            job = RunningJob(record, tasks[record.task], Claim(0, worker, clock))
-            ending = contextvars.copy_context().run(attempts.call, job)
-            flush_output()
-            context.db.close_if_used()  # or a worker would keep a connection for each of its children
-            _forwarder.send(ending)
+        with enter((make() for make in lifespans), None), handled_here(), suppress(EOFError):
+            _run_jobs(context, tasks, Attempts(context, hooks), channel)
+    except BaseException:
+        logger.exception("A lifespan failed in a process for tasks with a timeout.")
     flush_output()
+
+
+def _run_jobs(context: Context, tasks: Mapping[str, Task[..., Any]], attempts: Attempts, channel: Connection) -> None:
+    clock = context.clock
+    _forwarder.send(READY)
+    while order := channel.recv_bytes():
+        line, worker, clock.base, clock.offset = msgspec.msgpack.decode(order, type=Order)
+        record = decode_record(line)
+        job = RunningJob(record, tasks[record.task], Claim(0, worker, clock))
+        ending = contextvars.copy_context().run(attempts.call, job)
+        flush_output()
+        context.db.close_if_used()  # or a worker would keep a connection for each of its children
+        _forwarder.send(ending)
+
+
+def _lock(channel: Connection, command: int) -> None:
+    with suppress(OSError):  # not every system can lock a socket
+        os.lockf(channel.fileno(), command, 0)
+
+
+def _plain_values(fields: Any) -> dict[str, object]:
+    return {str(name): _plain(value) for name, value in fields.items()}
 
 
 def _plain(value: object) -> object:
     try:
-        return msgspec.Raw(_encode(value))
-    except (TypeError, ValueError, OverflowError, RecursionError):
+        return msgspec.msgpack.decode(_encode(value))
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
         return (value if isinstance(value, str) else repr(value)).encode(errors="backslashreplace").decode()

@@ -209,8 +209,7 @@ def flush_output() -> None:
 
 
 def _reopen_output() -> None:
-    """A thread of the host program may have been in the middle of a print."""
+    """A thread of the host program may have been in the middle of a print. By line, so that a kill loses none."""
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         if (old := getattr(sys, name)) is getattr(sys, f"__{name}__") and old:
-            by_line = 1 if old.line_buffering or old.write_through else -1
-            setattr(sys, name, open(descriptor, "w", by_line, old.encoding, old.errors, closefd=False))  # noqa: SIM115
+            setattr(sys, name, open(descriptor, "w", 1, old.encoding, old.errors, closefd=False))  # noqa: SIM115

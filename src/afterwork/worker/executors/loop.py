@@ -9,7 +9,7 @@ from typing import Any
 from afterwork.context.current import current
 from afterwork.model.clock import Clock
 from afterwork.model.job import Outcome
-from afterwork.worker.attempts import Attempts, Ending
+from afterwork.worker.attempts import Attempts, Ending, stopped
 from afterwork.worker.running_job import RunningJob
 
 Finish = Callable[[RunningJob, Ending, int], RunningJob | None]
@@ -27,6 +27,7 @@ class LoopExecutor:
         self._attempts, self._variables, self._clock = attempts, variables, clock
         self._finish, self._pass_on = finish, pass_on
         self._loop = asyncio.get_running_loop()
+        self._workers_task = asyncio.current_task()
         self._hosts_factory: Any = self._loop.get_task_factory()
         self._interrupt = self._cancel_soon
         self._loop.set_task_factory(self._make_task)
@@ -51,6 +52,8 @@ class LoopExecutor:
         ending = await self._attempts.acall(job)
         if timer:
             timer.cancel()
+        if ending.outcome == "failed" and _is_cancelled(job.runner) and _is_cancelled(self._workers_task):
+            ending = stopped(job)  # the host cancels every task, as `asyncio.run` does at its end
         job.runner = None
         current.set(None)  # what the worker logs from here on is not the job's
         following = self._finish(job, ending, started_at)
@@ -70,6 +73,10 @@ class LoopExecutor:
         if guarded is not call:
             task.add_done_callback(lambda _: call.close())  # if it was cancelled before it began
         return task
+
+
+def _is_cancelled(task: "asyncio.Task[Any] | None") -> bool:
+    return bool(task and task.cancelling())
 
 
 async def _without_exit(call: Coroutine[Any, Any, Any]) -> Any:

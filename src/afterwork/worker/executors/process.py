@@ -23,6 +23,7 @@ from afterwork.worker.running_job import RunningJob
 _CHECK_INTERVAL = 0.05
 _TIME_TO_START = 120.0
 
+_BROKEN = (EOFError, OSError, msgspec.DecodeError)
 _decode_message = msgspec.msgpack.Decoder(dict[str, Any] | Ending).decode
 
 
@@ -39,9 +40,9 @@ class Child:
         clock, timeout = job.claim.clock, job.definition.options.timeout or 0
         try:
             channel = self._living_channel() or self._start()
-            if not self._is_ready and (answer := self._answer(job, _TIME_TO_START)) != READY:
+            if not self._is_ready and self._answer(job, _TIME_TO_START) != READY:
                 self._kill()
-                return answer or (stopped(job) if job.stop_reason else postponed("process"))
+                return stopped(job) if job.stop_reason else postponed("process")
             self._is_ready = True
             channel.send_bytes(
                 msgspec.msgpack.encode(Order(encode_record(job.record), job.worker, clock.base, clock.offset))
@@ -49,9 +50,9 @@ class Child:
             if ending := self._answer(job, timeout):
                 return ending
             job.stop(Outcome.TIMED_OUT)
-        except (EOFError, OSError):
+        except _BROKEN:
             code = self._kill()
-            if code is None and not self._is_ready:
+            if not self._is_ready:
                 return postponed("process")
             how = (
                 "was lost"
@@ -66,7 +67,7 @@ class Child:
 
     def close(self, patience: float) -> None:
         if self._channel:
-            with suppress(EOFError, OSError):
+            with suppress(*_BROKEN):
                 self._channel.send_bytes(b"")
                 list(self._messages(time.monotonic() + patience, None))
             self._kill()
@@ -83,7 +84,7 @@ class Child:
         try:
             if self._channel and self._events.poll(0):
                 list(self._messages(0, None))
-        except (EOFError, OSError):
+        except _BROKEN:
             self._kill()
         return self._channel
 
