@@ -6,21 +6,22 @@ import os
 import signal
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import msgspec
 import pytest
 import sqlalchemy
 
-from afterwork import App, NotMigrated, UnsupportedFormat
+from afterwork import App, DatabaseError, NotMigrated, UnsupportedFormat
 from afterwork.archive.query.get import get_job
 from afterwork.model.record import encode_record
-from afterwork.store import database, migrations
+from afterwork.store import database, jobs, migrations
 from afterwork.store.session import Session
 from afterwork.store.tables import metadata
 from support import command, count, folder_url, ids, passes, sql, tiers_to, wait_until
 
+VERSION_1_COLUMNS = "id, turn, created_at, state, queue, task, due_at, key_id, unique_key, record"
 VERSION_3 = Path(__file__).with_name("version3.py")
 TASKS = """import afterwork, pathlib, time
 app = afterwork.App()
@@ -134,6 +135,27 @@ def test_migrate_refuses_beside_a_live_worker_of_version_1(released, kind):
     assert (schema(app), sql(app, "SELECT * FROM afterwork_meta", checked=False)) == before
     sql(app, "UPDATE afterwork_workers SET expires_at = 0", checked=False)
     assert app.migrate()["local"] == 1
+
+
+def test_a_producer_of_version_1_goes_on_but_never_doubles_a_unique_key(released, kind):
+    app, _ = released()
+    app.migrate()
+    work = app.task(name="plain")(lambda n: n)
+    work.using(unique_key="new").enqueue(1)
+    # That release leaves it to the unique index to keep a second job out.
+    insert = f"INSERT INTO afterwork_jobs ({VERSION_1_COLUMNS}) VALUES (:{VERSION_1_COLUMNS.replace(' ', ' :')}) " + (
+        "ON DUPLICATE KEY UPDATE id = id" if kind == "mysql" else "ON CONFLICT DO NOTHING"
+    )
+
+    def enqueue(key):
+        row = jobs.to_row(work.using(unique_key=key, queue="late").new_record({"n": 1}), 0)
+        sql(app, insert, **dict(zip(jobs.COLUMNS, row, strict=True)))
+
+    for key in ("only", "new"):
+        with pytest.raises(DatabaseError, match="upgrade") if kind == "mysql" else nullcontext():
+            enqueue(key)
+    enqueue(None)
+    assert [job.unique_key for job in app.jobs.find(queue="late")] == [None]
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

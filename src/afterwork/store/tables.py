@@ -52,6 +52,8 @@ jobs = _table(
     *_columns(nullable=True, cancel_requested=SmallInteger),
     *_columns(record=BYTES),
     *_columns(nullable=True, interrupted_at=BigInteger, waits_for=WORD),
+    # On MySQL it defaults to 1, and a row with a unique key is refused unless its writer clears it.
+    *_columns(nullable=True, key_unchecked=SmallInteger),
 )
 jobs_by_turn = Index("afterwork_jobs_turn", jobs.c.state, jobs.c.queue, jobs.c.turn)
 jobs_by_due = Index("afterwork_jobs_due", jobs.c.due_at)

@@ -116,7 +116,7 @@ def _add_under_locks(dialect: Dialect, rows: dict[str, Named], ours: Database | 
         yield dialect.upsert(unique_keys), [{"id": key} for key in unsure]
         holders |= yield from _current_holders(unsure, ours)
     if new := [row for key, row in rows.items() if key not in holders]:
-        yield insert(jobs), new
+        yield insert(jobs), [row | {"key_unchecked": None} for row in new]
     return holders | {row["unique_key"]: decode_record(row["record"]) for row in new}
 
 

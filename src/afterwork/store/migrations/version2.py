@@ -18,6 +18,7 @@ _RENAMED = (
 _ADDED = (
     ("jobs", "interrupted_at", "BIGINT"),
     ("jobs", "waits_for", "VARCHAR(32)"),
+    ("jobs", "key_unchecked", "SMALLINT"),
     ("queues", "configured_concurrency", "INTEGER"),
     ("queues", "configured_rate", "VARCHAR(32)"),
     ("schedules", "fired_at", "BIGINT"),
@@ -33,10 +34,20 @@ _UNIQUE_KEYS = {
         "CREATE TABLE IF NOT EXISTS afterwork_unique_keys "
         "(id CHAR(36) CHARACTER SET ascii COLLATE ascii_bin PRIMARY KEY) ENGINE=InnoDB",
         "INSERT IGNORE INTO afterwork_unique_keys SELECT unique_key FROM afterwork_jobs WHERE unique_key > ''",
-        # A unique index locks the gaps beside a key, and so holds up enqueues that have nothing to do with it.
-        "ALTER TABLE afterwork_jobs DROP INDEX afterwork_jobs_unique, ADD INDEX afterwork_jobs_unique (unique_key)",
     ],
 }
+# A unique index locks the gaps beside a key, and so holds up enqueues that have nothing to do with it. Release 0.1.0
+# relies on that index, so the statement that drops it also shuts out that release's jobs with a key.
+_MYSQL_CHECK = "afterwork_upgrade_this_program_to_use_unique_keys"
+_MYSQL_INDEX = (
+    "ALTER TABLE afterwork_jobs DROP INDEX afterwork_jobs_unique, ADD INDEX afterwork_jobs_unique (unique_key), "
+    "ALTER key_unchecked SET DEFAULT 1, "
+    f"ADD CONSTRAINT {_MYSQL_CHECK} CHECK (unique_key IS NULL OR key_unchecked IS NULL)"
+)
+_MYSQL_FIND_CHECK = (
+    "SELECT 1 FROM information_schema.table_constraints "
+    f"WHERE table_schema = DATABASE() AND table_name = 'afterwork_jobs' AND constraint_name = '{_MYSQL_CHECK}'"
+)
 # A column that may be null is added without rewriting its table.
 _LEDGER_COLUMNS = (
     ("segments", "salt:word?"),
@@ -58,6 +69,8 @@ def apply(dialect: Dialect, role: str) -> Plan[None]:
     for table, name, kind in _ADDED:
         if not (yield dialect.find_column(f"afterwork_{table}", name), None):
             yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {name} {kind}"), None
+    if dialect.name == "mysql" and not (yield text(_MYSQL_FIND_CHECK), None):
+        yield text(_MYSQL_INDEX), None
     for statement in _UNIQUE_KEYS[dialect.name]:
         yield text(statement), None
     yield from _add_ledger(dialect)
