@@ -1,12 +1,13 @@
 import argparse
 
 import servers
-from benchmarks import archiving, migrating, queueing, scale, web, wide
+from benchmarks import archiving, limits, migrating, queueing, scale, web, wide
 from benchmarks.harness import Bench
 
 SECTIONS = {
     "queueing": queueing.measure,
     "idle": queueing.measure_idle,
+    "limits": limits.measure,
     "archiving": archiving.measure,
     "moves": archiving.measure_moves,
     "migrating": migrating.measure,
@@ -20,7 +21,9 @@ options = argparse.ArgumentParser(description="Prints medians and ratios as Mark
 options.add_argument("sections", nargs="*", default=list(SECTIONS), help=", ".join(SECTIONS))
 options.add_argument("--rounds", type=int, default=3)
 options.add_argument("--scale", type=float, default=1, help="a factor for every number of jobs")
-options.add_argument("--databases", nargs="+", default=list(servers.KINDS), help="for the idle and wide sections")
+options.add_argument(
+    "--databases", nargs="+", default=list(servers.KINDS), help="for the idle, limits and wide sections"
+)
 chosen = options.parse_args()
 with Bench(chosen.rounds, chosen.scale, chosen.databases) as bench:
     for section in chosen.sections:

@@ -10,7 +10,8 @@ from fastapi.testclient import TestClient
 from afterwork import Conflict, InvalidInput, Retry, Snooze, current_job
 from afterwork.testing import Sandbox
 from afterwork.web import create_app
-from support import AT_ONCE, command, folder_url, ids, outcomes, passes, running_worker, tiers_to
+from samples.write import KEY
+from support import AT_ONCE, command, folder_url, ids, outcomes, passes, running_worker, tiers_to, wait_until
 
 
 def careless(function):
@@ -85,6 +86,20 @@ def test_jobs_of_a_renamed_task_make_status_unhealthy_until_an_alias_runs_them(m
         newest.task(name="shop.old")(lambda: None)
     newest.run_worker(drain=True)
     assert (newest.jobs.result(job.id), newest.status().healthy) == ("ran", True)
+
+
+def test_jobs_that_a_live_worker_can_never_run_make_status_unhealthy(make_app, url):
+    producer, app = make_app(url, keys=KEY), make_app(url)
+    producer.clock.set("2d ago")
+    producer.task(name="secret", encrypt=True)(lambda: None).enqueue()
+    producer.task(name="late")(lambda: None).enqueue()
+    app.task(name="secret")(lambda: None)
+    with running_worker(app):
+        app.task(name="late", timeout="30s")(lambda: None)
+        first = app.status().workers[0].seen_at
+        wait_until(lambda: app.status().workers[0].seen_at > first)
+        late, secret = sorted(app.status("1y").problems)
+    assert "has that task" in late and "has their encryption key" in secret
 
 
 @pytest.mark.parametrize("timeout", [None, "30s"])

@@ -121,3 +121,14 @@ def test_every_status_and_outcome_has_a_tone(sqlite_app):
     styles = client_for(sqlite_app).get("/static/parts.css").text
     toned = re.findall(r"\.(\w+)", " ".join(re.findall(r"^(.*) \{ --tone:", styles, re.MULTILINE)))
     assert {*Status, *Outcome} - {*toned} == set()
+
+
+def test_saving_one_limit_leaves_the_other_to_the_settings(make_app):
+    def start(concurrency):
+        app = make_app("sqlite:///queue.db", settings={"queues": {"mail": {"concurrency": concurrency}}})
+        app.run_worker(drain=True)
+        return app
+
+    client_for(start(10)).post("/queues/limits?queue=mail", data={"concurrency": "10", "rate": "5/s"})
+    mail = start(20).queues.get("mail")
+    assert (mail.concurrency, mail.rate) == (20, "5/s")

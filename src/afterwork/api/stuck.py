@@ -21,12 +21,10 @@ def stuck_work(context: Context, queues: list[QueueInfo], alive: list[WorkerInfo
         serving = workers_of(queue, alive)
         limit = patience if serving else allowed
         if queue.ready and not queue.paused and queue.oldest_wait_seconds > limit:
-            for task, since in database.probe(partial(jobs.waiting_since, queue=queue.name)):
-                if now - since > limit * SECOND and not any(task in worker.tasks for worker in serving):
-                    yield (
-                        f"Jobs of {task} have waited in queue {queue.name} for {roughly((now - since) / SECOND)}, "
-                        "and no live worker has that task; if it was renamed, list this name in its `aliases`."
-                    )
+            for task, key_id, since in database.probe(partial(jobs.waiting_since, queue=queue.name)):
+                if now - since > limit * SECOND and (lack := _lack(serving, task, key_id)):
+                    waited = roughly((now - since) / SECOND)
+                    yield f"Jobs of {task} have waited in queue {queue.name} for {waited}, and no live worker {lack}."
     for task, reason, since in database.probe(lambda tx: jobs.postponed(tx, now + LONGEST_POSTPONEMENT)):
         if now - since > patience * SECOND:
             yield f"Jobs of {task} have waited {roughly((now - since) / SECOND)} for a worker that {WAITS_FOR[reason]}."
@@ -34,6 +32,14 @@ def stuck_work(context: Context, queues: list[QueueInfo], alive: list[WorkerInfo
         for row in database.read(lambda tx: schedules.active(tx, now - _DEPLOY * SECOND)):
             late = roughly((now - row.next_at) / SECOND)
             yield f"Schedule {row.definition.name} is {late} overdue; `afterwork logs --source schedule` says why."
+
+
+def _lack(workers: list[WorkerInfo], task: str, key_id: str | None) -> str | None:
+    if not (able := [worker for worker in workers if task in worker.tasks]):
+        return "has that task; if it was renamed, list this name in its `aliases`"
+    if key_id and not any(key_id in worker.key_ids for worker in able):
+        return f"has their encryption key {key_id!r}"
+    return None
 
 
 def workers_of(queue: QueueInfo, alive: list[WorkerInfo]) -> list[WorkerInfo]:

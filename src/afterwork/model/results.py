@@ -267,6 +267,7 @@ class WorkerInfo:
     seen_at: datetime
     schema_version: int = 1
     tasks: list[str] = field(default_factory=list)
+    key_ids: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -95,11 +95,13 @@ def depths(tx: Tx) -> list[tuple[str, State, int, int]]:
     return [(queue, State(state), count, since) for queue, state, count, since in rows]
 
 
-def waiting_since(tx: Tx, queue: str) -> Sequence[tuple[str, int]]:
-    """The tasks at the front of a queue, each with when its longest-waiting job became due."""
-    front = select(jobs.c.task, jobs.c.turn).where(jobs.c.state == _READY, jobs.c.queue == queue, jobs.c.turn >= 0)
+def waiting_since(tx: Tx, queue: str) -> Sequence[tuple[str, str | None, int]]:
+    """The tasks and key ids at the front of a queue, each with when its longest-waiting job became due."""
+    front = select(jobs.c.task, jobs.c.key_id, jobs.c.turn)
+    front = front.where(jobs.c.state == _READY, jobs.c.queue == queue, jobs.c.turn >= 0)
     rows = tx.dialect.using(front, jobs_by_turn).order_by(jobs.c.turn).limit(_FRONT).subquery()
-    return tx.rows(select(rows.c.task, func.min(rows.c.turn.op("&")(_LATEST))).group_by(rows.c.task))
+    kind = rows.c.task, rows.c.key_id
+    return tx.rows(select(*kind, func.min(rows.c.turn.op("&")(_LATEST))).group_by(*kind))
 
 
 def postponed(tx: Tx, until: int) -> Sequence[tuple[str, str, int]]:

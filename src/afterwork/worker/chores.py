@@ -57,7 +57,8 @@ class Chores:
             self._started_at,
             self._context.clock.now(),
             migrations.VERSION,
-            list(self._parts.runnable),
+            list(self._parts.runnable_now()),
+            list(self._context.keyring.ids),
         )
         valid_for = int((options.lease + 2 * _CHECK_IN_INTERVAL) * SECOND)
         self._context.db.write(lambda tx: workers.check_in(tx, info, valid_for))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -49,6 +50,11 @@ class Parts:
             self.scheduler.declare(task)
         self.runnable.update(dict.fromkeys(names, task))
         self.version += 1
+
+    def runnable_now(self) -> Mapping[str, Task[..., Any]]:
+        """A task that needs a child can run only if it was there when the fork server was made."""
+        tasks = self.runnable.copy().items()
+        return {name: task for name, task in tasks if not task.needs_process or task.name in self.forks.tasks}
 
     def prepare(self, options: WorkerOptions) -> None:
         """Refuses what cannot work, and stores the settings that bind every process."""

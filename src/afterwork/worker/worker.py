@@ -134,16 +134,8 @@ class Worker:
         return group[-1]
 
     def _runnable_tasks(self) -> Mapping[str, Task[..., Any]]:
-        """A task that needs a child can run only if it was there when the fork server was made."""
-        parts = self._parts
-        if self._tasks[0] != (version := parts.version):
-            forked = parts.forks.tasks
-            tasks = {
-                name: task
-                for name, task in parts.runnable.copy().items()
-                if not task.needs_process or task.name in forked
-            }
-            self._tasks = version, tasks
+        if self._tasks[0] != (version := self._parts.version):
+            self._tasks = version, self._parts.runnable_now()
         return self._tasks[1]
 
     def _listen(self, claimer: Service, listener: Service) -> float:

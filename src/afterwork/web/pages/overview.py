@@ -56,7 +56,10 @@ def resume(request: Request, app: Core, user: Caller, form: Form) -> Response:
 
 @routes.post("/queues/limits")
 def limit(request: Request, app: Core, user: Caller, queue: str, form: Form) -> Response:
-    app.queues.limit(queue, by=user.name, **dict(read(bodies.Limits, form)))
+    # A field that was left as it is must not turn a configured limit into an operator's.
+    shown = app.queues.get(queue)
+    if changed := {name: value for name, value in read(bodies.Limits, form) if value != getattr(shown, name)}:
+        app.queues.limit(queue, by=user.name, **changed)
     return go_to(request, "/queues", f"Saved the limits of {queue}.")
 
 
