@@ -2,12 +2,14 @@
 
 import getpass
 import shlex
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
 
-from afterwork import ArchivalPolicy
+from afterwork import ArchivalPolicy, InvalidInput
 from afterwork.config.policy import ArchivalConfig
 from afterwork.config.sections import SECTIONS, QueueLimits
 from afterwork.model.filter import Filter
@@ -49,6 +51,15 @@ def test_every_change_names_who_made_it(sqlite_app, monkeypatch, change, interfa
         assert reply.is_success
     journal = [(entry.action, entry.by) for entry in app.archive.history()]
     assert journal == [(change.split()[0], "ada"), ("schedule", getpass.getuser())]
+
+
+def test_an_enqueue_for_a_person_does_not_pretend_to_join_a_transaction(sqlite_app):
+    sqlite_app.task(name="work")(lambda: None)
+    with closing(sqlite3.connect(sqlite_app.context.db.dialect.url.database)) as connection:
+        with pytest.raises(InvalidInput, match="connection"):
+            sqlite_app.jobs.enqueue("work", {}, connection=connection)
+        connection.rollback()
+    assert sqlite_app.jobs.count() == 0
 
 
 def test_what_changes_nothing_is_not_journalled_and_never_is(sqlite_app):

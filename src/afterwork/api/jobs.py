@@ -68,6 +68,8 @@ class Jobs:
         self.require_tasks()
         if task not in self._tasks:
             raise InvalidInput(unknown_name("task", task, self._tasks))
+        if options.get("connection") is not None:
+            raise InvalidInput("jobs.enqueue commits by itself; to join a transaction, use task.using(connection=...).")
         record = self._tasks[task].using(**options).new_record(payload)
         operation = self._context.operation("enqueue", by, record.queue, job_id=record.id)
 
