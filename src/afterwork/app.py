@@ -119,9 +119,9 @@ class App:
         """Moves the whole queue to an empty database. This App stays on the old one, which then takes no work."""
         return QueueMove(self.context, to, actor(by), on_progress).run()
 
-    def cancel_move(self) -> None:
+    def cancel_move(self, *, by: str | None = None) -> None:
         """Lets this database take work again, after a move that did not end."""
-        cancel_move(self.context.db)
+        cancel_move(self.context.db, actor(by))
 
     def worker(self, **options: Any) -> Worker:
         """A worker for `async with`, on the running event loop. It installs no signal handlers."""

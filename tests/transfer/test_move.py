@@ -168,8 +168,9 @@ def test_a_copy_that_differs_is_refused_and_cancelling_gives_the_queue_back(app,
         assert new.execute("UPDATE afterwork_jobs SET task = 'other'").rowcount == 1
     with pytest.raises(VerificationFailed, match=r"afterwork_jobs in .* differs"):
         app.move("sqlite:///new.db")
-    assert command("move --cancel -u", url).code == 0
+    assert [command("move --cancel --by ada -u", url).code for _ in range(2)] == [0, 0]
     app.context.db.check_version()
+    assert [(entry.action, entry.by) for entry in app.archive.history()] == [("cancel_move", "ada")]
     later = work.enqueue(2)
     app.run_worker(drain=True)
     app.move("sqlite:///new.db")

@@ -63,7 +63,7 @@ def move(
         raise InvalidInput("Give either --to URL or --cancel.")
     require_database(app)
     if to is None:
-        app.cancel_move()
+        app.cancel_move(by=by)
         return report(format, {"cancelled": True}, f"{app.context.db.label} takes work again.")
     with progress("Moving") as on_progress:
         result = app.move(to, by=by, on_progress=on_progress)

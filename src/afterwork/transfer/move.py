@@ -127,7 +127,7 @@ class QueueMove:
         try:
             _require_no_workers(old)
         except Conflict:  # one started just now, and must be able to write its outcomes
-            cancel_move(old)
+            cancel_move(old, self._by)
             raise
 
     def _copy(self, table: Table) -> None:
@@ -199,23 +199,27 @@ class QueueMove:
         self._on_progress(self._done, self._total)
 
 
-def cancel_move(database: Database) -> None:
+def cancel_move(database: Database, by: str) -> None:
     """Lets a queue whose move has not ended take work again."""
 
-    def reopen(tx: Tx) -> None:
+    def reopen(tx: Tx) -> bool:
         meta.lock_for_adding_history(tx)
         if meta.get(tx, "role") == "moved":
             raise Conflict(
                 f"The queue in {database.label} has moved, which cannot be cancelled; move it to a new database."
             )
-        if meta.get(tx, "role") == "moving":
+        if moving := meta.get(tx, "role") == "moving":
             _change_role(tx, "moving", "queue")
+        return moving
 
-    database.write(reopen)
+    reopened = database.write(reopen)
     database.check_version()
     database.require_queue("cancel a move")
     for table in whole_tables.portable():
         database.write(lambda tx: whole_tables.thaw(tx, table))  # noqa: B023
+    if reopened:  # only now, because the journal was frozen too
+        operation = Operation("cancel_move", by, database.now())
+        database.write(lambda tx: journal.record(tx, operation))
 
 
 def _pages(database: Database, table: Table, after: Key = ()) -> Iterator[list[Row]]:
