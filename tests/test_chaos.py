@@ -17,7 +17,7 @@ def chaos(processes, *arguments):
 
 def test_no_job_is_lost_or_doubled_under_faults(processes, kind, server_of):
     server_of(kind), server_of("postgresql")
-    printed, code = chaos(processes, kind, "--jobs", 3000, "--faults", 12)
+    printed, code = chaos(processes, kind, "--jobs", 3000, "--faults", 14)
     assert code == 0 and '"broken": 0' in printed, printed
 
 

@@ -38,11 +38,13 @@ def run(plan, kind, jobs, faults):
         plan.rate, plan.began = jobs / (faults * plan.pause) / 2, time.time()
         with tasks.make_app(plan, plan.url) as app, actors.own_engine(plan.url).begin() as connection:
             app.migrate()
+            app.archive.run_scheduled_pass()
             app.queues.limit(tasks.LIMITED, concurrency=tasks.LIMIT)
             connection.execute(text("CREATE TABLE orders (name VARCHAR(30))"))
         with Stage(plan, [actors.produce] * 2 + [actors.work] * 4 + [actors.archive] * 2) as stage:
-            harmer = Faults(plan, stage, source, warm)
+            harmer = Faults(plan, stage, source, warm, in_time)
             stage.wait(3)
+            stage.wait_for_passes(in_time)
             while (actors.acknowledged(plan) < jobs or harmer.counts.total() < faults) and in_time():
                 stage.wait(plan.pause)
                 harmer.strike()
@@ -51,11 +53,13 @@ def run(plan, kind, jobs, faults):
             with tasks.make_app(plan, plan.url) as app:
                 while app.jobs.count(status=["pending", "running"]) and in_time():
                     stage.wait(0.5)
+                stage.wait_for_passes(in_time)
                 stage.kill_all()
                 errors = app.archive.run_scheduled_pass().errors
                 app.clock.advance("1m")
                 errors += app.archive.run_scheduled_pass().errors
                 figures, broken = ledger.check(plan, app, stage.harms)
+                broken += harmer.backups.broken
     seconds = round(time.monotonic() - started)
     print(
         json.dumps(

@@ -102,7 +102,8 @@ def archive(plan, url):
     app = make_app(plan, url)
     while True:
         with suppress(AfterworkError):
-            app.archive.run_scheduled_pass()
+            if app.archive.run_scheduled_pass().ok:
+                (plan.folder / f"passed-{os.getpid()}").touch()
         time.sleep(0.5)
 
 

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 import servers
 from actors import own_engine
+from backups import Backups
 
 _DAY = 86_400
 _LOCKS = {
@@ -24,7 +25,7 @@ _LOCKS = {
 
 
 class Faults:
-    def __init__(self, plan, stage, source, warm):
+    def __init__(self, plan, stage, source, warm, in_time):
         self._plan, self._stage, self._source, self._warm = plan, stage, source, warm
         self._random = random.Random(plan.seed)
         self.counts = Counter()
@@ -36,6 +37,8 @@ class Faults:
             self._standby = stage.enter_context(servers.Standby(source))
             self._weights["fail_over"] = 0
         self._weights |= {"cut_connections": 4, "fill_tier": 2, "lock_tier": 2, "crash": 1}
+        self._weights |= {"copy": 2, "restore": 0.3}
+        self.backups = Backups(plan, stage, random.Random(plan.seed), in_time)
         self._weights = {name: self._weights[name] for name in plan.only or self._weights}
 
     def strike(self):
@@ -132,6 +135,12 @@ class Faults:
 
         make(True)
         self._stage.repair_in(1, lambda: make(False), self._stage.harm("lock_tier"))
+
+    def copy(self):
+        self.backups.pass_by_a_copy()
+
+    def restore(self):
+        self.backups.restore()
 
     def _cut(self, server):
         server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'afterwork'")

@@ -40,7 +40,7 @@ class Stage(ExitStack):
     def __init__(self, plan, parts):
         super().__init__()
         multiprocessing.set_forkserver_preload(["actors", "psycopg", "pymysql", "pyarrow.parquet"])
-        self.harms, self._repairs = [], []
+        self.harms, self._repairs, self._folder = [], [], plan.folder
         direct = plan.url.startswith("sqlite")
         self.actors = [
             Actor(part, plan, number, None if direct else self.enter_context(Proxy(plan.url)))
@@ -77,6 +77,15 @@ class Stage(ExitStack):
         """Ends every fault, and waits for the producers to stop."""
         while self._repairs or any(one.process.exitcode != 0 for one in self.actors if one.role == "produce"):
             self.wait(0.05)
+
+    def wait_for_passes(self, in_time):
+        """Each archiver's pass shows the tiers its address, by which they know the database after a restart."""
+        for path in self._folder.glob("passed-*"):
+            path.unlink()
+        archivers = [actor for actor in self.actors if actor.role == "archive"]
+        self.keep_going()
+        while not all((self._folder / f"passed-{one.process.pid}").exists() for one in archivers) and in_time():
+            self.wait(0.1)
 
     def _restart(self, actor):
         for harm in self.harms:
