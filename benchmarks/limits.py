@@ -1,5 +1,6 @@
 """Times what other queues, schedules and distance add to a job that has nothing to do with them."""
 
+import logging
 import threading
 import time
 from contextlib import contextmanager
@@ -115,6 +116,7 @@ def measure(bench):
             with app:
                 return number(case(app, work, url))
 
+    logging.getLogger("afterwork").setLevel(logging.ERROR)
     kinds = [kind for kind in bench.kinds if kind != "sqlite"]
     print(f"\nLimits and neighbours\n\n| | {' | '.join(kinds)} |\n|---|{'--:|' * len(kinds)}")
     for name, case in _CASES.items():

@@ -13,6 +13,7 @@ class Proxy:
         self.round_trip = round_trip
         self.requests = 0
         self.held = set()  # "requests", "replies" or both; held bytes go through afterwards, as TCP's would
+        self.breaks = lambda: False  # asked before each reply is passed on
         self._url = url
 
     def __enter__(self):
@@ -52,6 +53,8 @@ class Proxy:
                     await asyncio.sleep(self.round_trip / 2)
                 while direction in self.held:
                     await asyncio.sleep(0.01)
+                if direction == "replies" and self.breaks():
+                    break
                 sink.write(data)
                 await sink.drain()
         finally:

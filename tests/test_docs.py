@@ -48,3 +48,10 @@ def test_examples_run(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_each_guarantee_names_tests_that_exist():
+    defined = {name for file in ROOT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", file.read_text())}
+    page = (ROOT / "docs/guarantees.md").read_text().partition("## How this is checked")[0]
+    promises = [re.findall(r"`(test_\w+)`", row) for row in re.findall(r"^\| (?!Promise).*", page, re.MULTILINE)]
+    assert promises and all(promises) and {name for names in promises for name in names} - defined == set()

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import text
 
-from afterwork import DatabaseError
+from afterwork import DatabaseError, DatabaseUnavailable
+from proxy import Proxy
 from support import count, other_session, outcomes, passes, refuse_inserts, running_worker, sql, wait_until
 
 on_servers = pytest.mark.parametrize("kind", ["postgresql", "mysql"])
@@ -137,3 +138,15 @@ def test_a_row_that_the_database_refuses_fails_only_its_own_caller(app, unique_k
 
     assert [n for n, job in enumerate(asyncio.run(main())) if isinstance(job, DatabaseError)] == [20]
     assert count(app, "jobs") == 49
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_an_enqueue_whose_answer_was_lost_may_be_repeated_under_its_key(make_app, url):
+    app = make_app(url)
+    with Proxy(url) as proxy, make_app(proxy.url) as far:
+        work = far.task(name="work", unique_key="once")(lambda: None)
+        proxy.breaks = lambda: count(app, "jobs")
+        with pytest.raises(DatabaseUnavailable):
+            work.enqueue()
+        proxy.breaks = lambda: False
+        assert [work.enqueue().id] == [job.id for job in app.jobs.find()]
