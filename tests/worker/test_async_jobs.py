@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 
 from afterwork import InvalidInput
 from afterwork.testing import Sandbox
-from support import running_worker, wait_until
+from support import outcomes, running_worker, wait_until
 
 
 def test_each_job_is_an_asyncio_task_of_its_own(sqlite_app):
@@ -140,3 +140,22 @@ def test_a_hook_or_lifespan_that_is_a_bare_generator_is_refused(sqlite_app):
     for register in (sqlite_app.around_job, sqlite_app.lifespan):
         with pytest.raises(InvalidInput, match="@asynccontextmanager"):
             register(bare)
+
+
+@pytest.mark.parametrize(("timeout", "outcome"), [("0.1s", "timed_out"), (None, "interrupted")])
+def test_a_stopped_job_whose_cleanup_hangs_is_cancelled_again(sqlite_app, monkeypatch, timeout, outcome):
+    monkeypatch.setattr("afterwork.worker.executors.loop._TIME_TO_UNWIND", 0.1, raising=False)
+    running = []
+
+    @sqlite_app.task(timeout=timeout, max_attempts=1)
+    async def work():
+        try:
+            running.append(True)
+            await asyncio.sleep(600)
+        finally:
+            await asyncio.sleep(600)
+
+    job = work.enqueue()
+    with running_worker(sqlite_app, shutdown_timeout="0s"):
+        sqlite_app.jobs.wait(job.id, "10s") if timeout else wait_until(lambda: running)
+    assert outcomes(sqlite_app, job) == [outcome]

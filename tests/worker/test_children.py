@@ -1,14 +1,17 @@
 """Sync tasks with a timeout, which run in child processes."""
 
+import asyncio
 import logging
 import multiprocessing
 import os
 import queue
 import subprocess
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 
@@ -16,6 +19,7 @@ import psutil
 import pytest
 
 from afterwork import current_job
+from afterwork.worker.executors import thread
 from support import command, count, outcomes, running_worker, sql, wait_until
 
 HEAD = "import afterwork, logging, os, pathlib, subprocess, sys, time\napp = afterwork.App(os.environ['URL'])\n"
@@ -303,3 +307,56 @@ def test_a_tasks_own_processes_may_log_at_once(sqlite_app, caplog):
     with running_worker(sqlite_app, shutdown_timeout="0s"):
         assert sqlite_app.jobs.wait(job.id, "20s").status == "completed"
     assert sum(len(record.msg) == 200_000 for record in caplog.records) == 90
+
+
+@pytest.mark.parametrize("timeout", [None, "60s"])
+def test_a_lifespan_may_set_up_logging(script, sqlite_app, timeout):
+    source = f"""
+import contextlib
+@app.lifespan
+def set_up_logging():
+    logging.basicConfig(stream=sys.stdout, level="INFO", force=True)
+    return contextlib.nullcontext()
+
+app.task(timeout={timeout!r})(lambda: logging.info("paid")).enqueue()
+app.run_worker(drain=True)
+"""
+    assert script(source, stdout=subprocess.PIPE).communicate(timeout=60)[0].count(b"paid") == 1
+    assert [line.message for job in sqlite_app.jobs.find() for line in job.attempts[0].logs] == ["paid"]
+
+
+def test_an_idle_childs_log_records_arrive(sqlite_app, caplog):
+    def later():
+        wait_until(Path("finished").exists)
+        logging.warning("token refreshed")
+
+    job = sqlite_app.task(timeout="60s")(lambda: threading.Thread(target=later).start()).enqueue()
+    with running_worker(sqlite_app):
+        sqlite_app.jobs.wait(job.id, "60s"), Path("finished").touch()
+        wait_until(lambda: "token refreshed" in caplog.text, 10)
+
+
+@pytest.mark.parametrize("timeout", [None, "60s"])
+def test_a_process_that_a_task_forks_can_exit(script, sqlite_app, timeout):
+    source = f"""
+@app.task(timeout={timeout!r}, max_attempts=1)
+def work():
+    return os.waitstatus_to_exitcode(os.waitpid(os.fork() or sys.exit(7), 0)[1])
+
+work.enqueue()
+app.run_worker(drain=True)
+"""
+    assert script(source).wait(20) == 0 and [job.result for job in sqlite_app.jobs.find()] == [7]
+
+
+def test_a_job_for_which_no_thread_can_be_started_waits(sqlite_app, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(thread._JobThread, "start", refuse)
+    job = sqlite_app.task(lambda: None).enqueue()
+    with running_worker(sqlite_app, concurrency=1, shutdown_timeout="0s"):
+        assert sqlite_app.jobs.result(sqlite_app.task(name="next")(partial(asyncio.sleep, 0, 1)).enqueue().id, "10s")
+        monkeypatch.setattr(thread._JobThread, "start", threading.Thread.start)
+        assert sqlite_app.jobs.wait(job.id, "30s").status == "completed"
+    assert outcomes(sqlite_app, job) == ["completed"]

@@ -2,10 +2,12 @@
 
 import asyncio
 import inspect
+import os
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from msgspec import Raw
 
@@ -22,6 +24,7 @@ from afterwork.model.values import encode_value
 from afterwork.queue import tracing
 from afterwork.queue.backoff import Backoff, Retry, Snooze
 from afterwork.queue.lifecycle import add_attempt
+from afterwork.worker.executors.fork_server import flush_output
 from afterwork.worker.hooks import Hook, Manager, aenter, enter
 from afterwork.worker.running_job import RunningJob
 
@@ -69,6 +72,7 @@ class Attempts:
         self._context = context
         self._hooks = hooks
         self._loop = loop
+        self._pid = os.getpid()
         self._max_size = context.settings.max_payload_size
 
     def call(self, job: RunningJob) -> Ending:
@@ -132,6 +136,8 @@ class Attempts:
             return Ending("failed", error=describe(error).partition(": ")[2], retry=False)
 
     def _failure(self, job: RunningJob, error: BaseException) -> Ending:
+        if os.getpid() != self._pid:
+            _end_fork(error)
         try:
             return self._examine(job, error)
         except Exception:  # the error's own methods are the task's code too
@@ -154,6 +160,17 @@ class Attempts:
     def _instant(self, after: timedelta | datetime) -> int:
         now = self._context.clock.micros()
         return now + span(after) if isinstance(after, timedelta) else max(now, to_micros(after))
+
+
+def _end_fork(error: BaseException) -> NoReturn:
+    """A process that the task forked must not go on as a second copy of the worker."""
+    code = (error.code or 0) if isinstance(error, SystemExit) else "".join(traceback.format_exception(error))
+    try:
+        if not isinstance(code, int):
+            print(code, file=sys.stderr)
+        flush_output()
+    finally:
+        os._exit(code if isinstance(code, int) else 1)
 
 
 def _invoke(job: RunningJob) -> Any:

@@ -25,6 +25,7 @@ from afterwork.worker.leases import Heartbeat, Timekeeper
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.parts import Parts
 from afterwork.worker.rescuer import Rescuer
+from afterwork.worker.running_job import capture_logs
 from afterwork.worker.service import Service
 from afterwork.worker.side_thread import see_through, start_thread
 from afterwork.worker.state import WorkerState
@@ -89,6 +90,7 @@ class Worker:
             await start_thread(parts.prepare, options)
             if options.runs_jobs:
                 await stack.enter_async_context(await aenter(off_loop(make()) for make in parts.lifespans))
+                capture_logs()  # again, since a lifespan may have replaced the handlers
             await start_thread(self._chores.begin)
             self._context.db.workers.add(self.name)
             stack.callback(self._context.db.workers.discard, self.name)

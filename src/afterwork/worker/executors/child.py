@@ -85,6 +85,7 @@ def serve(
     _forwarder.channel = channel = Connection(descriptor)
     try:
         with enter((make() for make in lifespans), None), handled_here(), suppress(EOFError):
+            forward_logs()  # again, since a lifespan may have added handlers, as it did in the worker
             _run_jobs(context, tasks, Attempts(context, hooks), channel)
     except BaseException:
         logger.exception("A lifespan failed in a process for tasks with a timeout.")

@@ -12,6 +12,8 @@ from afterwork.model.job import Outcome
 from afterwork.worker.attempts import Attempts, Ending, stopped
 from afterwork.worker.running_job import RunningJob
 
+_TIME_TO_UNWIND = 10.0  # in seconds
+
 Finish = Callable[[RunningJob, Ending, int], RunningJob | None]
 PassOn = Callable[[RunningJob | None], None]
 
@@ -37,7 +39,7 @@ class LoopExecutor:
             job.runner = self._variables.copy().run(self._hosts_factory, self._loop, self._run(job))
         else:
             job.runner = asyncio.Task(self._run(job), loop=self._loop, context=self._variables.copy())
-        job.interrupt = self._interrupt
+        job.interrupt = job.force = self._interrupt
         if job.stop_reason:
             self._interrupt(job)
 
@@ -47,7 +49,7 @@ class LoopExecutor:
 
     async def _run(self, job: RunningJob) -> None:
         timeout = job.definition.options.timeout
-        timer = timeout and self._loop.call_later(timeout, job.stop, Outcome.TIMED_OUT)
+        timer = timeout and self._loop.call_later(timeout, self._time_out, job)
         started_at = self._clock.micros()
         ending = await self._attempts.acall(job)
         if timer:
@@ -59,6 +61,12 @@ class LoopExecutor:
         following = self._finish(job, ending, started_at)
         # An eager task factory would run job inside job, until the stack is full.
         self._loop.call_soon(self._pass_on, following) if self._hosts_factory else self._pass_on(following)
+
+    def _time_out(self, job: RunningJob) -> None:
+        """It cancels again and again, because a job may swallow that, or hang in its cleanup."""
+        if job.runner:
+            job.runner.cancel() if job.stop_reason else job.stop(Outcome.TIMED_OUT)
+            self._loop.call_later(_TIME_TO_UNWIND, self._time_out, job)
 
     def _cancel_soon(self, job: RunningJob) -> None:
         with suppress(RuntimeError):  # the loop has closed

@@ -21,6 +21,7 @@ from afterwork.worker.running_job import RunningJob
 
 # In seconds.
 _CHECK_INTERVAL = 0.05
+_IDLE_INTERVAL = 0.5
 _TIME_TO_START = 120.0
 
 _BROKEN = (EOFError, OSError, msgspec.DecodeError)
@@ -71,6 +72,12 @@ class Child:
                 self._channel.send_bytes(b"")
                 list(self._messages(time.monotonic() + patience, None))
             self._kill()
+
+    def tend(self) -> float | None:
+        """Between jobs, its threads may log too. Returns the seconds until the next look, if it is alive."""
+        if not self._living_channel():
+            return None
+        return 0 if self._events.poll(0) else _IDLE_INTERVAL
 
     def _start(self) -> Connection:
         self._is_ready = False

@@ -6,10 +6,10 @@ import ctypes
 import threading
 import time
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from afterwork.model.clock import Clock
-from afterwork.worker.attempts import Attempts, Ending, stopped
+from afterwork.worker.attempts import Attempts, Ending, postponed, stopped
 from afterwork.worker.executors.fork_server import ForkServer
 from afterwork.worker.executors.loop import Finish, PassOn
 from afterwork.worker.executors.process import Child
@@ -40,7 +40,11 @@ class ThreadExecutor:
 
     def start(self, job: RunningJob) -> None:
         if not self._idle:
-            self._all.append(_JobThread(self))
+            try:
+                self._all.append(_JobThread(self))
+            except RuntimeError:  # the system allows no more threads
+                self._loop.call_soon(self._pass_on, self.finish(job, postponed("process"), 0))
+                return
             self._idle.append(self._all[-1])
         self._idle.pop().inbox.put(job)
 
@@ -72,13 +76,18 @@ class _JobThread(threading.Thread):
 
     def run(self) -> None:
         executor, micros = self._executor, self._executor.clock.micros
-        while job := self.inbox.get():
+        while job := self._wait_for_job():
             while job and not job.definition.is_async:
                 started_at = micros()
                 call = self._child.call if job.definition.needs_process else self._call
                 job = executor.finish(job, executor.variables.copy().run(call, job), started_at)
             executor.give_up_slot(self, job)
         self._child.close(_TIME_TO_EXIT)
+
+    def _wait_for_job(self) -> RunningJob | None:
+        while True:
+            with suppress(Empty):
+                return self.inbox.get(timeout=self._child.tend())
 
     def _call(self, job: RunningJob) -> Ending:
         ending = None
