@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import text
 
 from afterwork import DatabaseError, DatabaseUnavailable
+from afterwork.queue.lifecycle import cancel
 from proxy import Proxy
 from support import count, other_session, outcomes, passes, refuse_inserts, running_worker, sql, wait_until
 
@@ -47,6 +48,36 @@ def test_an_open_transaction_that_met_a_key_holds_up_nothing_else(app, holder):
     assert (runs.count("holder"), runs.count("second")) == (holder != "none", holder != "running")
     passes(app)
     assert count(app, "unique_keys") == 0
+
+
+@on_servers
+@pytest.mark.parametrize("jobs", [2, 30])
+def test_an_uncommitted_job_holds_up_no_batch_of_outcomes(app, jobs):
+    work = app.task(name="work", unique_key="k{n}")(lambda n: None)
+    ids = work.enqueue_many({"n": n} for n in range(jobs))
+    with other_session(app) as session:
+        work.using(connection=session).enqueue(-1)
+        assert app.context.db.write(lambda tx: cancel(tx, [*map(str, ids)], 1), lock_wait=1) == (jobs, 0)
+    assert count(app, "jobs") == count(app, "unique_keys") == 0
+
+
+@on_servers
+@pytest.mark.parametrize("level", ["READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
+def test_at_any_isolation_level_a_transaction_locks_only_its_keys(app, level):
+    work = app.task(name="work", unique_key="k{n}")(lambda n: None)
+    holder = work.enqueue(1)
+    with other_session(app) as session:
+        mine = work.using(connection=session.execution_options(isolation_level=level))
+        own = mine.enqueue(2)
+        with session.begin_nested() as savepoint:
+            undone = mine.enqueue(3)
+            savepoint.rollback()
+        assert [mine.enqueue(n).id for n in (1, 2)] == [holder.id, own.id] and mine.enqueue(3).id != undone.id
+        assert count(app, "jobs") == 1
+        others = [work.new_record({"n": n}) for n in range(4, 20)]
+        app.context.db.write(lambda tx: (app.enqueuer.add_in(tx, others), cancel(tx, [str(holder.id)], 1)), lock_wait=1)
+        session.commit()
+    assert count(app, "jobs") == 18
 
 
 def test_a_pending_holder_starts_only_after_the_transaction_that_met_it(app):

@@ -115,6 +115,8 @@ def _add_under_locks(dialect: Dialect, rows: dict[str, Named], ours: Database | 
     if unsure := [key for key in rows if key not in holders]:
         yield dialect.upsert(unique_keys), [{"id": key} for key in unsure]
         holders |= yield from _current_holders(unsure, ours)
+        if ours and (unheld := [key for key in unsure if key not in holders]):
+            holders |= ours.read(lambda tx: _uncommitted_holders(tx, unheld))
     if new := [row for key, row in rows.items() if key not in holders]:
         yield insert(jobs), [row | {"key_unchecked": None} for row in new]
     return holders | {row["unique_key"]: decode_record(row["record"]) for row in new}
@@ -122,15 +124,14 @@ def _add_under_locks(dialect: Dialect, rows: dict[str, Named], ours: Database | 
 
 def _current_holders(digests: list[str], ours: Database | None) -> Plan[Holders]:
     query = _HOLDERS.where(jobs.c.unique_key.in_(digests))
-    seen = yield query, None
-    if ours is None:
-        return _decode(seen)
-    # The caller's snapshot may be old, and only it shows the caller's own jobs. A locking read tells the two apart.
-    holders = _decode(ours.read(lambda tx: tx.rows(query)))
-    for key, line, _ in seen:
-        if key not in holders:
-            holders |= _decode((yield _HOLDERS.where(jobs.c.id == decode_record(line).id).with_for_update(), None))
-    return holders
+    # Never on a caller's connection: its snapshot may be old, and at SERIALIZABLE a read locks rows and gaps.
+    return _decode(ours.read(lambda tx: tx.rows(query)) if ours else (yield query, None))
+
+
+def _uncommitted_holders(tx: Tx, digests: list[str]) -> Holders:
+    """While a caller has the keys' locks, these can only be its own."""
+    tx.dialect.run(tx, "SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")  # for one statement
+    return _decode(tx.rows(_HOLDERS.where(jobs.c.unique_key.in_(digests))))
 
 
 def _lock_free(tx: Tx, digests: Iterable[str]) -> set[str]:

@@ -40,6 +40,7 @@ _ERRORS: dict[int, type[AfterworkError]] = {
     **dict.fromkeys((0, 1021, 1040, 1044, 1045, 1049, 1053, 1114, 1698, 1927, 4031), DatabaseUnavailable),
     **dict.fromkeys((1047, 1203, 1226, *_READ_ONLY), DatabaseUnavailable),
 }
+_ID_COLUMN = "id CHAR(36) CHARACTER SET ascii COLLATE ascii_bin PATH '$'"
 _LOCK_NAME = "CONCAT('afterwork.', LEFT(DATABASE(), 50))"
 
 
@@ -162,8 +163,11 @@ class MySQL(Dialect):
         return take
 
     def delete(self, session: Session, table: Table, ids: list[str], token: int | None) -> int:
-        listed, fence = "','".join(ids), "" if token is None else f" AND claim_token = {token:d}"
-        sql = f"DELETE t FROM {table.name} t FORCE INDEX (PRIMARY) WHERE id IN ('{listed}'){fence}"
+        # A join, because for `IN` with much of a table MariaDB scans it despite any hint, and waits for every open
+        # transaction that has added a row.
+        listed, fence = '","'.join(ids), "" if token is None else f" AND claim_token = {token:d}"
+        rows = f"""JSON_TABLE('["{listed}"]', '$[*]' COLUMNS ({_ID_COLUMN})) AS listed"""
+        sql = f"DELETE t FROM {rows} STRAIGHT_JOIN {table.name} t FORCE INDEX (PRIMARY) WHERE t.id = listed.id{fence}"
         return session.driver.query(sql)  # type: ignore[no-any-return]
 
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
