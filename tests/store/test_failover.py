@@ -31,13 +31,6 @@ def fill_the_pool(app):
         connection.close()
 
 
-def enqueue_after_failover(task):
-    """The one call that finds the server demoted may fail; none after it does."""
-    with suppress(DatabaseUnavailable):
-        task.enqueue()
-    return [task.enqueue() for _ in range(5)]
-
-
 def test_postgresql_connections_follow_the_primary(start, make_app):
     old = start(servers.Postgres())
     new = start(servers.Standby(old))
@@ -49,7 +42,7 @@ def test_postgresql_connections_follow_the_primary(start, make_app):
         fill_the_pool(producer), fill_the_pool(reader)
         old.demote()
         new.promote()
-        jobs = enqueue_after_failover(task)
+        jobs = [task.enqueue() for _ in range(5)]
         wait_until(lambda: sql(reader, "SHOW port") == [(str(new.port),)])
         wait_until(lambda: all(reader.jobs.get(job.id).status == "completed" for job in jobs))
         wait_until(lambda: old.sql(sessions) == [(0,)])
@@ -70,6 +63,15 @@ def test_postgresql_keeps_its_tiers_through_a_failover_and_a_clone_gets_none(sta
     old.stop()
     add_finished(app, 3)
     assert passes(app).jobs_moved == 3 and app.archive.verify().jobs == 5
+
+
+def test_a_write_is_refused_while_there_is_no_primary(start, make_app):
+    server = start(servers.Postgres())
+    app = make_app(server.new_database())
+    server.demote()
+    wait_until(lambda: sql(app, "SHOW transaction_read_only") == [("on",)])
+    with pytest.raises(DatabaseUnavailable, match="read-only"):
+        app.task(name="work")(lambda: None).enqueue()
 
 
 def test_postgresql_listener_moves_though_nothing_is_written(start, make_app):
@@ -136,5 +138,5 @@ def test_mysql_connections_leave_a_read_only_server(start, server_of, new_databa
             fill_the_pool(producer)
             old.sql("SET GLOBAL read_only = ON")
             address.target = new.port
-            jobs = enqueue_after_failover(task)
+            jobs = [task.enqueue() for _ in range(5)]
             wait_until(lambda: all(reader.jobs.get(job.id).status == "completed" for job in jobs))

@@ -173,6 +173,18 @@ class Database:
         return self._run(work, mode, lock_wait)
 
     def _run(self, work: Callable[[Tx], _T], mode: Mode | None, lock_wait: float = LOCK_WAIT) -> _T:
+        try:
+            return self._run_once(work, mode, lock_wait)
+        except DatabaseUnavailable as error:
+            if not self._is_demotion(error.__cause__):
+                raise
+        # That server wrote nothing, and a new connection may find the primary.
+        return self._run_once(work, mode, lock_wait)
+
+    def _is_demotion(self, cause: BaseException | None) -> bool:
+        return isinstance(cause, self.dialect.driver_error) and self.dialect.is_read_only(cause)
+
+    def _run_once(self, work: Callable[[Tx], _T], mode: Mode | None, lock_wait: float) -> _T:
         dialect = self.dialect
         try:
             with dialect.in_use, self.engine.connect() as connection:
@@ -199,7 +211,7 @@ class Database:
             return
         cause = error.orig if isinstance(error, DBAPIError) else error
         try:
-            if isinstance(cause, self.dialect.driver_error) and self.dialect.is_read_only(cause):
+            if self._is_demotion(cause):
                 self.engine.dispose()  # after a failover, only new connections find the primary
             # After an interrupt the driver may be in mid-message, and only closing is safe.
             elif isinstance(error, Exception):
