@@ -32,6 +32,18 @@ def test_queues_of_equal_priority_take_turns_also_across_readings():
     assert [step.head.queue for step in served] == ["old", "new", "old", "new"]
 
 
+def test_queues_that_come_and_go_do_not_starve_one_with_a_backlog():
+    plan, served = plan_of(backlog=USUAL), []
+    plan.next_step(0)
+    waiting = {"backlog": USUAL, "tenant0": USUAL + 1}
+    for n in range(1, 7):
+        plan.restart((Head(turn, queue, False), 0) for queue, turn in waiting.items())
+        served.append(queue := plan.next_step(0).head.queue)
+        if queue != "backlog":
+            waiting[f"tenant{n}"] = waiting.pop(queue)
+    assert served == ["tenant0", "backlog", "tenant1", "backlog", "tenant3", "backlog"]
+
+
 def test_it_asks_for_a_reading_before_it_passes_what_it_may_not_know():
     plan = plan_of(a=URGENT, b=URGENT + 1, c=LOW)
     plan.note_done(plan.next_step(0))  # a may still have jobs of the usual priority

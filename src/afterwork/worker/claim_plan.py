@@ -1,7 +1,6 @@
 """Decides which queue a worker claims from next. It does no I/O: the claimer tells it what the database said."""
 
 import heapq
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -21,14 +20,17 @@ class Step(NamedTuple):
 
 
 class ClaimPlan:
-    """Higher priority goes first. At equal priority, the queue that was served longest ago does."""
+    """Higher priority goes first. At equal priority, the queue that was served longest ago does.
+
+    A queue that appears joins the line just before the one served last, so that new ones cannot starve the old.
+    """
 
     def __init__(self) -> None:
         self._heads: dict[str, Head] = {}
-        self._order: list[tuple[int, int, Head]] = []  # a heap; it may hold heads that were since replaced
+        self._order: list[tuple[int, float, Head]] = []  # a heap; it may hold heads that were since replaced
         self._resting: list[tuple[float, Head]] = []  # a heap, by when each may be tried again
-        self._served: dict[str, int] = {}
-        self._claims = itertools.count(1)
+        self._served: dict[str, float] = {}
+        self._claims = 0
         self._known_until = LAST_TURN  # past this turn, a queue may have jobs that no head shows
         self.is_stale = True  # whether it cannot go on until every head is read again
 
@@ -41,7 +43,8 @@ class ClaimPlan:
         self._heads, self._order, self._resting = {}, [], []
         self._known_until, self.is_stale, served, self._served = LAST_TURN, False, self._served, {}
         for head, not_before in heads:
-            self._served[head.queue] = served.get(head.queue, 0)
+            if head.queue in served:
+                self._served[head.queue] = served[head.queue]
             self.offer(head, not_before)
 
     def offer(self, head: Head, not_before: float = 0) -> None:
@@ -49,7 +52,7 @@ class ClaimPlan:
             heapq.heappush(self._resting, (not_before, head))
         elif head.queue not in self._heads or head.level < self._heads[head.queue].level:
             self._heads[head.queue] = head
-            heapq.heappush(self._order, (head.level, self._served.get(head.queue, 0), head))
+            heapq.heappush(self._order, (head.level, self._served.setdefault(head.queue, self._claims - 0.5), head))
 
     def next_step(self, now: float) -> Step | None:
         while self._resting and self._resting[0][0] <= now:
@@ -59,7 +62,7 @@ class ClaimPlan:
         if head is None or self.is_stale:
             return None
         del self._heads[head.queue]
-        self._served[head.queue] = next(self._claims)
+        self._served[head.queue] = self._claims = self._claims + 1
         if head.turn == SUSPECT_TURN:
             self.is_stale = True  # the queue's other jobs lie behind its suspects
             return Step(head, SUSPECT_TURN)
