@@ -17,6 +17,7 @@ import pytest
 from afterwork import Backoff, Conflict, Fail, JobFailed, Retry, current_job
 from afterwork.model.record import decode_record
 from afterwork.queue.lifecycle import Release, end_claims
+from afterwork.worker import leases
 from support import AT_ONCE, count, refuse_inserts, running_worker, sql, wait_until
 
 
@@ -51,7 +52,9 @@ def test_all_five_final_statuses(app):
     assert count(app, "jobs") == 0
 
 
-def test_priority_then_age_decide_the_order_across_queues(app):
+def test_priority_then_age_decide_the_order_across_queues(app, monkeypatch):
+    # After a stall, waiting jobs are given back, and a claim may pass them before that is written.
+    monkeypatch.setattr(leases, "_LONGEST_WAIT", 3600)
     ran = []
 
     @app.task
@@ -384,12 +387,13 @@ def test_an_urgent_job_does_not_wait_behind_a_claimed_batch(app):
         ran.append(n)
         if n == 1500:
             work.using(priority=10).enqueue(-1)
-        if n >= 1500 and -1 not in ran:
-            time.sleep(0.1)
+        if n >= 1500 and -1 not in ran:  # a slow job: it lasts until those behind it were given back
+            wait_until(lambda: app.queues.get("default").running == 1)
 
     work.enqueue_many({"n": n} for n in range(3000))
     app.run_worker(drain=True, concurrency=1)
-    assert ran.index(-1) - ran.index(1500) <= 5
+    assert ran.index(-1) - ran.index(1500) <= 2  # one claim may have been under way
+    assert sorted(ran) == [*range(-1, 3000)]
 
 
 def test_a_stale_attempt_changes_nothing_after_the_job_was_archived(app):

@@ -156,7 +156,8 @@ class Claimer:
         claim.limited_queue = step.head.queue if taken.allowance and taken.allowance.room is not None else None
         if step.is_suspect:
             self._state.suspect_token = token
-        records = [(turn, decode_record(line)) for turn, line in rows]
+        # In order, because a slot may take the first before the rest are added.
+        records = [(turn, decode_record(line)) for turn, line in sorted(rows)]
         jobs = [(turn, RunningJob(record, tasks[record.task], claim)) for turn, record in records]
         self._state.add(claim, jobs, [now + wait for wait in taken.waits])
 
