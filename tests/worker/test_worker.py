@@ -17,7 +17,7 @@ import pytest
 from afterwork import Backoff, Conflict, Fail, JobFailed, Retry, current_job
 from afterwork.model.record import decode_record
 from afterwork.queue.lifecycle import Release, end_claims
-from afterwork.worker import leases
+from afterwork.worker import writer
 from support import AT_ONCE, count, refuse_inserts, running_worker, sql, wait_until
 
 
@@ -52,9 +52,7 @@ def test_all_five_final_statuses(app):
     assert count(app, "jobs") == 0
 
 
-def test_priority_then_age_decide_the_order_across_queues(app, monkeypatch):
-    # After a stall, waiting jobs are given back, and a claim may pass them before that is written.
-    monkeypatch.setattr(leases, "_LONGEST_WAIT", 3600)
+def test_priority_then_age_decide_the_order_across_queues(app):
     ran = []
 
     @app.task
@@ -72,6 +70,24 @@ def test_priority_then_age_decide_the_order_across_queues(app, monkeypatch):
     sync.using(priority=10).enqueue(1)
     app.run_worker(drain=True, concurrency=1)
     assert ran == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_jobs_that_were_given_back_keep_their_turn(app, monkeypatch):
+    def slowly(database, batch):
+        time.sleep(0.3 * any(release.kind == "unstarted" for release in batch))
+        return end_claims(database, batch)
+
+    monkeypatch.setattr(writer, "end_claims", slowly)
+    ran = []
+
+    @app.task
+    def work(n: int):
+        ran.append(n)
+        time.sleep(0.35 * (n % 40 == 39))
+
+    work.enqueue_many({"n": n} for n in range(200))
+    app.run_worker(drain=True, concurrency=1)
+    assert ran == [*range(200)]
 
 
 def test_delays_and_backoff_wait_for_their_time(app):

@@ -62,7 +62,7 @@ class Claimer:
         self._finishes: deque[tuple[float, int]] = deque([(0.0, 0)])
         self._claim_limit = _LARGEST_CLAIM
         self._lead = _SHORTEST_LEAD
-        self._reported_at = float("-inf")
+        self._reported_at = self._planned_after = float("-inf")
         self._reported: set[tuple[str, str | None]] = set()
 
     def run_once(self) -> float:
@@ -70,12 +70,19 @@ class Claimer:
             return _POLL
         if (tasks := self._find_tasks()) is not self._tasks:
             self._compile(tasks)
+        if (gave_back_at := self._state.gave_back_at) > self._planned_after:
+            # Jobs that were given back keep their turn, unless a lock on one of them would hold up all others.
+            if self._state.returning and time.monotonic() < gave_back_at + _POLL:
+                return _SHORT_POLL
+            self._plan.is_stale, self._planned_after = True, gave_back_at
         while self._state.freed:
             self._heads.note_room(self._state.freed.pop())
         self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
         claimed, ends = 0, time.monotonic() + _LONGEST_ROUND
         while claimed < wanted and (now := time.monotonic()) < ends and (step := self._plan.next_step(now)):
             claimed += self._claim(step, 1 if step.is_suspect else min(wanted - claimed, self._claim_limit))
+            if self._state.gave_back_at > self._planned_after:
+                return 0
         idle = not claimed and not self._state.claims
         if idle:
             self._on_idle()
@@ -159,7 +166,8 @@ class Claimer:
         # In order, because a slot may take the first before the rest are added.
         records = [(turn, decode_record(line)) for turn, line in sorted(rows)]
         jobs = [(turn, RunningJob(record, tasks[record.task], claim)) for turn, record in records]
-        self._state.add(claim, jobs, [now + wait for wait in taken.waits])
+        out_of_turn = self._state.gave_back_at > self._planned_after and not taken.waits
+        self._state.add(claim, jobs, [now + wait for wait in taken.waits], out_of_turn)
 
     def _on_idle(self) -> None:
         database, now = self._context.db, self._context.clock.micros()

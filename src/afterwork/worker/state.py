@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from afterwork.queue.lifecycle import Release
 from afterwork.worker.running_job import Claim, RunningJob
@@ -32,6 +33,8 @@ class WorkerState:
         self.suspect_token: int | None = None
         self.quick_finishes = 0
         self.freed: set[str] = set()  # queues with a concurrency limit, in which a job has ended
+        self.returning: set[tuple[int, str]] = set()  # given back, but not yet written
+        self.gave_back_at = float("-inf")
         self.closing = False
         self.on_jobs: Callable[[], None] = _nothing
         self.on_paced = self.on_outcome = self.on_jobs
@@ -50,9 +53,13 @@ class WorkerState:
         claimed = sum([claim.size for claim in list(self.claims.values())]) if spare else 0
         return max(claimed, self._bulky_bytes) > _MOST_BYTES
 
-    def add(self, claim: Claim, jobs: list[tuple[int, RunningJob]], starts: list[float]) -> None:
+    def add(self, claim: Claim, jobs: list[tuple[int, RunningJob]], starts: list[float], out_of_turn: bool) -> None:
         claim.jobs.update({job.record.id: job for _, job in jobs})
         self.claims[claim.token] = claim
+        if out_of_turn:
+            for _, job in jobs:
+                self.give_back(job)
+            return
         entries = [(turn, arrival, job) for (turn, job), arrival in zip(jobs, self._arrivals, strict=False)]
         if starts:
             for paced in zip(starts, sorted(entries), strict=True):
@@ -91,6 +98,8 @@ class WorkerState:
             self._bulky_bytes += size
 
     def give_back(self, job: RunningJob) -> None:
+        self.returning.add((job.claim.token, job.stored.id))
+        self.gave_back_at = time.monotonic()
         self.finish(job, Release(job.claim.token, job.stored, "unstarted"))
 
     def give_back_waiting(self, received_before: float = float("inf")) -> None:
@@ -98,16 +107,16 @@ class WorkerState:
             self.admit_paced(float("inf"))
         if not any(job.claim.received < received_before for _, _, job in self.waiting.copy()):
             return
-        kept = []
-        try:
+        # Whatever is behind such a job goes too, or it would start out of turn.
+        entries = []
+        with suppress(IndexError):
             while True:
-                entry = heapq.heappop(self.waiting)
-                if entry[2].claim.received < received_before:
-                    self.give_back(entry[2])
-                else:
-                    kept.append(entry)
-        except IndexError:
-            for entry in kept:
+                entries.append(heapq.heappop(self.waiting))
+        late = False
+        for entry in entries:
+            if late := late or entry[2].claim.received < received_before:
+                self.give_back(entry[2])
+            else:
                 heapq.heappush(self.waiting, entry)
 
     def finish(self, job: RunningJob, release: Release) -> None:
@@ -117,6 +126,8 @@ class WorkerState:
 
     def forget(self, token: int, job_id: str) -> None:
         """The job's lease is renewed no more."""
+        if self.returning:
+            self.returning.discard((token, job_id))
         if self._bulky:
             with self._bulky_lock:
                 self._bulky_bytes -= self._bulky.pop((token, job_id), 0)
