@@ -9,6 +9,7 @@ from afterwork.app import App
 from afterwork.cli.options import TABLE, By, Format, command, group, require_database
 from afterwork.cli.output import complain, fail, progress, report, say, table
 from afterwork.model import checkpoint as proof
+from afterwork.model.results import JournalEntry
 from afterwork.model.text import counted
 
 commands = group()
@@ -40,15 +41,22 @@ def verify(
     if against and result.ok:
         how = "signed" if result.signed else "in the ledger, though without a key anyone could have put it there"
         lines.append(f"The history continues the checkpoint, and every change to it since is {how}.")
-        lines.append("Destroyed since the checkpoint:" if result.destroyed else "Nothing was destroyed since.")
-    report(format, result, *lines, *([] if result.destroyed else result.notes))
-    if format == "table" and result.destroyed:
-        rows = [(one.at, one.action, one.jobs, one.queue, one.by, one.reason) for one in result.destroyed]
-        table(("at", "action", "jobs", "queue", "by", "reason"), rows)
+        lines += [] if result.destroyed else ["Nothing was destroyed since."]
+    report(format, result, *lines)
+    if format == "table":
+        _list("Destroyed since the checkpoint:", result.destroyed)
+        _list("Taken out of the archive to run again, and not covered until they are archived again:", result.revived)
         for note in result.notes:
             say(note)
     if result.problems:
         fail(*result.problems)
+
+
+def _list(heading: str, operations: list[JournalEntry]) -> None:
+    if operations:
+        say(heading)
+        rows = [(one.at, one.action, one.jobs, one.queue, one.by, one.reason) for one in operations]
+        table(("at", "action", "jobs", "queue", "by", "reason"), rows)
 
 
 @command(commands, "verify-export")

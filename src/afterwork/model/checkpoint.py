@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ MANIFEST_ENDING = ".manifest"
 
 _TITLE, _FORMAT = "afterwork checkpoint", "1"
 _MAX_BYTES = 1 << 20
+_HASH = re.compile("[0-9a-f]{64}|none")
+_SIGNATURE_LENGTH = 86
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,8 +30,6 @@ class Checkpoint(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     database: str
     at: str
-    entry: int
-    hash: str
     jobs: int  # in the archive; in a manifest, in the file
     # Only in a manifest:
     archived: int | None = None  # how many of the file's jobs were archived, and so are covered by the ledger
@@ -37,6 +38,9 @@ class Checkpoint(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     file: str | None = None
     sha256: str | None = None
     public_key: str | None = None
+    # Last but for the signature, so that a text which was cut short cannot pass for an unsigned one.
+    entry: int
+    hash: str
     signature: str | None = None
 
     def __str__(self) -> str:
@@ -60,31 +64,42 @@ class Checkpoint(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return given or public_keys(self.public_key)
 
 
+class _Reply(Struct, forbid_unknown_fields=True):
+    """A checkpoint as the HTTP API sends it."""
+
+    checkpoint: str
+
+
 def public_keys(given: PublicKeys) -> list[PublicKey]:
-    return [PublicKey(key) for key in ([given] if isinstance(given, str) else given or ())]
+    """A text may have several. An empty one is refused, since its file may have been lost."""
+    texts = [given] if isinstance(given, str) else given or ()
+    return [PublicKey(key) for text in texts for key in text.lstrip("\ufeff").split() or [text]]
 
 
 def parse_checkpoint(text: str, name: str = "That") -> Checkpoint:
     """Mail and editors may have changed its line ends and indentation."""
+    text = text.lstrip("\ufeff").strip()
     with suppress(msgspec.DecodeError, UnicodeError):
-        return msgspec.json.decode(text.lstrip("\ufeff"), type=Checkpoint)  # as --format json prints it
-    title, *lines = [line.strip(" \t\r") for line in text.lstrip("\ufeff").strip().split("\n")]
-    if title.startswith(f"{_TITLE} ") and title != f"{_TITLE} {_FORMAT}":
+        return msgspec.json.decode(text, type=Checkpoint)  # as --format json prints it
+    with suppress(msgspec.DecodeError, UnicodeError):
+        text = msgspec.json.decode(text, type=_Reply).checkpoint
+    title, *lines = [line.strip(" \t") for line in re.split("[\r\n]", text)]
+    if re.fullmatch(rf"{_TITLE} \d+", title) and title != f"{_TITLE} {_FORMAT}":
         raise UnsupportedFormat(f"{name} is a checkpoint of a newer release; upgrade Afterwork.")
     pairs = [line.partition(": ")[::2] for line in lines if line]
-    try:
-        if title != f"{_TITLE} {_FORMAT}" or len(dict(pairs)) != len(pairs):
-            raise msgspec.ValidationError
-        return msgspec.convert(dict(pairs), Checkpoint, strict=False)
-    except msgspec.ValidationError:
-        raise InvalidInput(f"{name} is not a whole checkpoint, as `afterwork archive checkpoint` prints it.") from None
+    if title == f"{_TITLE} {_FORMAT}" and len(dict(pairs)) == len(pairs):
+        with suppress(msgspec.ValidationError, UnicodeError):
+            found = msgspec.convert(dict(pairs), Checkpoint, strict=False)
+            if _HASH.fullmatch(found.hash) and len(found.signature or "") == _SIGNATURE_LENGTH * bool(found.public_key):
+                return found
+    raise InvalidInput(f"{name} is not a whole checkpoint or manifest; it was cut short or changed, or is neither.")
 
 
 def read_checkpoint(source: Checkpoint | FilePath) -> Checkpoint:
     """From a checkpoint, its text, or the path of a file that has it."""
     if isinstance(source, Checkpoint):
         return source
-    if isinstance(source, str) and "\n" in source:
+    if isinstance(source, str) and ("\n" in source or source.startswith((f"{_TITLE} ", '{"'))):
         return parse_checkpoint(source)
     try:
         with open(source, "rb") as file:
@@ -92,7 +107,8 @@ def read_checkpoint(source: Checkpoint | FilePath) -> Checkpoint:
     except OSError as error:
         raise InvalidInput(f"Cannot read {source}: {error.strerror or error}.") from None
     # PowerShell's ">" writes UTF-16.
-    return parse_checkpoint(data.decode("utf-16" if data[:2] == b"\xff\xfe" else "utf-8", "replace"), str(source))
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    return parse_checkpoint(data.decode(encoding, "replace"), str(source))
 
 
 def manifest_path(path: FilePath) -> Path:

@@ -170,6 +170,7 @@ class VerifyResult:
     signed: bool = False  # whether their signatures were checked
     notes: list[str] = field(default_factory=list)
     destroyed: list[JournalEntry] = field(default_factory=list)  # since the checkpoint
+    revived: list[JournalEntry] = field(default_factory=list)  # taken out of the archive since, to run again
 
     @property
     def ok(self) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -363,7 +364,7 @@ def test_an_auditor_goes_from_a_checkpoint_to_a_verified_export(monkeypatch, mak
     assert command("archive verify-export out.csv --public-key", PUBLIC).code == 1
     manifest = Path("out.csv.manifest").read_text()
     Path("other.manifest").write_text(manifest.replace("jobs: 1", "jobs: 2"))
-    Path("unsigned.manifest").write_text(manifest.partition("public_key")[0])
+    Path("unsigned.manifest").write_text(re.sub("(public_key|signature): .*\n", "", manifest))
     for name in ("other.manifest", "unsigned.manifest"):
         with pytest.raises(VerificationFailed, match="The manifest"):
             verify_export("out.csv", manifest=name, public_key=public)

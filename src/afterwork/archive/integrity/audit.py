@@ -46,12 +46,14 @@ def against(database: Database, replay: Replay, checkpoint: Checkpoint | None, k
     problems = []
     if checkpoint and checkpoint.database != database.identity.name:
         problems.append(f"The checkpoint is of the database {checkpoint.database}, not {database.identity.name}.")
+    elif checkpoint and not checkpoint.entry:
+        problems.append("The manifest is older than the ledger, and pins nothing; take a checkpoint, and export again.")
     elif checkpoint and replay.head.number < checkpoint.entry:
         problems.append(
             f"The ledger ends at entry {replay.head.number}, before the checkpoint's {checkpoint.entry}; "
             "the database was rolled back, or its ledger was cut short."
         )
-    elif checkpoint and checkpoint.entry and replay.trusted_hash != checkpoint.hash:
+    elif checkpoint and replay.trusted_hash != checkpoint.hash:
         problems.append(
             f"Entry {checkpoint.entry} of the ledger is not the checkpoint's; the ledger was rewritten, "
             "or the database was rolled back."

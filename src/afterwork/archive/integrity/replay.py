@@ -35,6 +35,7 @@ class Replay:
         self.problems: list[str] = []
         # Of the entries after the trusted ones:
         self.destroyed: dict[str, Line] = {}
+        self.revived: dict[str, Line] = {}  # counting only the jobs that were taken from the archive
         self.forged: list[int] = []
         self.unsigned: list[int] = []
         self.unproved: list[int] = []
@@ -80,6 +81,8 @@ class Replay:
         for line in entry.lines:
             if line.action in DESTROYING:
                 _add_up(self.destroyed, line)
+            elif line.action in ("restore", "retry") and entry.dropped:
+                _add_up(self.revived, replace(line, jobs=_jobs(entry.dropped) - _jobs(entry.added)))
 
     def _is_harmless(self, entry: Entry) -> bool:
         edits = any(line.jobs < 0 or self.lines.get(line.id, line).action != line.action for line in entry.lines)

@@ -81,6 +81,7 @@ def _check_ledger(
     if checkpoint:
         result.notes += [audit.unproved_text(replay)] if replay.unproved and not keys else []
         result.destroyed = [journal.to_entry(line) for line in replay.destroyed.values() if line.jobs]
+        result.revived = [journal.to_entry(line) for line in replay.revived.values()]
 
 
 def _check(context: ArchiveContext, header: Segment) -> list[str]:
