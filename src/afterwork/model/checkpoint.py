@@ -78,17 +78,17 @@ def public_keys(given: PublicKeys) -> list[PublicKey]:
 
 def parse_checkpoint(text: str, name: str = "That") -> Checkpoint:
     """Mail and editors may have changed its line ends and indentation."""
-    text = text.lstrip("\ufeff").strip()
-    with suppress(msgspec.DecodeError, UnicodeError):
+    text = text.lstrip("\ufeff").strip().encode(errors="replace").decode()
+    with suppress(msgspec.DecodeError):
         return msgspec.json.decode(text, type=Checkpoint)  # as --format json prints it
-    with suppress(msgspec.DecodeError, UnicodeError):
+    with suppress(msgspec.DecodeError):
         text = msgspec.json.decode(text, type=_Reply).checkpoint
     title, *lines = [line.strip(" \t") for line in re.split("[\r\n]", text)]
     if re.fullmatch(rf"{_TITLE} \d+", title) and title != f"{_TITLE} {_FORMAT}":
         raise UnsupportedFormat(f"{name} is a checkpoint of a newer release; upgrade Afterwork.")
     pairs = [line.partition(": ")[::2] for line in lines if line]
     if title == f"{_TITLE} {_FORMAT}" and len(dict(pairs)) == len(pairs):
-        with suppress(msgspec.ValidationError, UnicodeError):
+        with suppress(msgspec.ValidationError):
             found = msgspec.convert(dict(pairs), Checkpoint, strict=False)
             if _HASH.fullmatch(found.hash) and len(found.signature or "") == _SIGNATURE_LENGTH * bool(found.public_key):
                 return found

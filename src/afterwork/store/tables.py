@@ -3,7 +3,20 @@
 from enum import IntEnum
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, SmallInteger, String, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    SmallInteger,
+    String,
+    Table,
+    Text,
+    cast,
+)
 from sqlalchemy.dialects import postgresql
 
 from afterwork.model.text import MAX_NAME_LENGTH, MAX_QUEUE_LENGTH
@@ -15,8 +28,16 @@ class State(IntEnum):
     CLAIMED = 2
 
 
+class _ReadAsBytes(LargeBinary):
+    """SQLite keeps text in any column, as after a `replace()`. Such a change must be named, not stop `verify`."""
+
+    def column_expression(self, colexpr: ColumnElement[bytes]) -> ColumnElement[bytes]:
+        return cast(colexpr, LargeBinary)
+
+
 ID = String(36).with_variant(postgresql.UUID(as_uuid=False), "postgresql")
 BYTES = LargeBinary()
+VERIFIED = BYTES.with_variant(_ReadAsBytes(), "sqlite")
 TEXT = Text()
 
 metadata = MetaData()
@@ -80,16 +101,16 @@ segments = _table(
     *_columns(encrypted=Integer, tier=NAME, object=OBJECT, part=Integer, version=Integer),
     *_columns(nullable=True, removed=TEXT),
     # Last, because SQLite reads through a large value to reach the columns after it.
-    *_columns(tag_bloom=BYTES),
-    *_columns(nullable=True, value_bloom=BYTES),
+    *_columns(tag_bloom=VERIFIED),
+    *_columns(nullable=True, value_bloom=VERIFIED),
     *_columns(nullable=True, salt=WORD, entry=BigInteger),
 )
 Index("afterwork_segments_object", segments.c.object)
 
-locators = _table("locators", _key("low_id", ID), _key("segment_id", ID), *_columns(high_id=ID, fingerprints=BYTES))
+locators = _table("locators", _key("low_id", ID), _key("segment_id", ID), *_columns(high_id=ID, fingerprints=VERIFIED))
 Index("afterwork_locators_segment", locators.c.segment_id)
 
-bodies = _table("bodies", _key("id", ID), *_columns(body=BYTES))
+bodies = _table("bodies", _key("id", ID), *_columns(body=VERIFIED))
 
 garbage = _table(
     "garbage",
@@ -106,9 +127,11 @@ journal = _table(
 )
 Index("afterwork_journal_action", journal.c.action, journal.c.at)
 
-ledger = _table("ledger", _key("number", BigInteger), *_columns(entry=BYTES), *_columns(nullable=True, signature=NAME))
+ledger = _table(
+    "ledger", _key("number", BigInteger), *_columns(entry=VERIFIED), *_columns(nullable=True, signature=NAME)
+)
 
-ledger_copies = _table("ledger_copies", _key("name", NAME), *_columns(content=BYTES))
+ledger_copies = _table("ledger_copies", _key("name", NAME), *_columns(content=VERIFIED))
 
 holds = _table(
     "holds",

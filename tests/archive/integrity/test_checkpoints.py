@@ -95,3 +95,15 @@ def test_a_manifest_from_before_the_ledger_was_opened_proves_nothing(released):
     app.jobs.export("later.csv")
     assert "pins nothing" in app.archive.verify(against="early.csv.manifest").problems[0]
     assert app.archive.verify(against="later.csv.manifest").ok
+
+
+def test_half_a_character_in_a_checkpoint_fails_like_any_other_change(app):
+    text = str(app.archive.checkpoint()).replace("at: ", "at: \ud800")
+    assert "was changed" in app.archive.verify(against=text).problems[0]
+
+
+@pytest.mark.parametrize("column", ["afterwork_bodies.body", "afterwork_locators.fingerprints"])
+def test_bytes_that_sql_has_turned_into_text_are_named(app, column):
+    table, name = column.split(".")
+    sql(app, f"UPDATE {table} SET {name} = replace({name}, 'a', 'b') || 'c'")
+    assert "Segment" in app.archive.verify().problems[0]

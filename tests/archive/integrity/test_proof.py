@@ -162,6 +162,7 @@ def test_a_forged_entry_fails_even_after_signed_ones(scene, change):
         ("DELETE FROM afterwork_ledger WHERE number = 3", "lacks its entries 3 to 3"),
         ("DELETE FROM afterwork_ledger", "before the checkpoint's"),
         ("UPDATE afterwork_ledger SET entry = CAST(replace(entry, 'case', 'fake') AS BLOB)", "one was changed"),
+        ("UPDATE afterwork_ledger SET entry = replace(entry, 'case', 'fake')", "one was changed"),
     ],
 )
 def test_an_edited_journal_guard_or_ledger_is_named_and_mended_from_the_tiers(scene, statement, named):

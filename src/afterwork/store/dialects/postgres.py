@@ -264,6 +264,6 @@ def _insert_sql(table: str, columns: tuple[str, ...]) -> str:
 
 def _wire_type(column: Column[Any]) -> str:
     # In binary form a uuid is its 16 bytes, so no UUID object need be made.
-    if column.type is tables.ID or column.type is tables.BYTES:
+    if column.type is tables.ID or isinstance(column.type, sa.LargeBinary):
         return "bytea"
     return {"BigInteger": "int8", "Integer": "int4", "SmallInteger": "int2"}.get(type(column.type).__name__, "text")
