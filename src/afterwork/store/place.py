@@ -3,24 +3,36 @@
 import os
 import socket
 
-from sqlalchemy import text
+from sqlalchemy import URL, text
 
 from afterwork.model.ledger import digest_of
 from afterwork.model.place import Place
 from afterwork.store.transaction import Tx
 
 _THIS_MACHINE = ("", "localhost", "::1")
+_DEFAULT_PORTS = {"postgresql": "5432", "mysql": "3306"}
 
 
 def place_of(tx: Tx) -> Place:
-    url = tx.dialect.url
     lineage, instance = {"sqlite": _sqlite, "postgresql": _postgresql, "mysql": _mysql}[tx.dialect.name](tx)
-    host = url.host or ""
-    # "localhost" is another server on every machine.
-    machine = socket.gethostname() if host in _THIS_MACHINE or host.startswith("127.") else ""
-    name = os.path.realpath(url.database or "") if tx.dialect.name == "sqlite" else url.database
-    route = [url.query.get(option) for option in ("host", "port", "unix_socket")]
-    return Place(_short(lineage), _short(instance), (_short([machine, host, url.port, name, route]),))
+    return Place(_short(lineage), _short(instance), (address_of(tx.dialect.url),))
+
+
+def address_of(url: URL) -> str:
+    """The same for every process that the URL leads to the same database."""
+    kind = url.get_backend_name()
+    if kind == "sqlite":
+        return _short([socket.gethostname(), os.path.realpath(url.database or "")])
+
+    def option(name: str, in_url: object = None) -> str:
+        inherited = os.environ.get(f"PG{name.upper()}") if kind == "postgresql" else None
+        return str(url.query.get(name) or in_url or inherited or "")
+
+    hosts, direct = option("host", url.host), option("unix_socket") or option("hostaddr")
+    # "localhost" is another server on every machine, and so is a socket.
+    local = any(one in _THIS_MACHINE or one.startswith(("127.", "/", "@")) for one in (direct or hosts).split(","))
+    port = option("port", url.port) or _DEFAULT_PORTS.get(kind)
+    return _short([socket.gethostname() if local else "", hosts, direct, port, option("service"), url.database])
 
 
 def _sqlite(tx: Tx) -> tuple[object, object]:
