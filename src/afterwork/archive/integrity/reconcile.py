@@ -39,6 +39,9 @@ class Reconciliation:
 
     def run(self, source: str | None, forget_missing: bool, new_ledger: bool) -> ReconcileResult:
         context, database, result = self._context, self._context.db, self._result
+        for tier in context.tiers.remote() if forget_missing else ():
+            if tier.is_new():  # `migrate` refuses an empty tier in the place of one with jobs
+                tier.migrate(check_only=False)
         for error in context.tiers.check().values():
             raise error
         ensure_open(database)
@@ -198,6 +201,7 @@ class Reconciliation:
 
         def end(tx: Tx) -> None:
             meta.put(tx, "reconciling", "")
+            custody.set_behind(tx, "")
             forget_errors(tx, custody.RECONCILE)
 
         database.write(end)

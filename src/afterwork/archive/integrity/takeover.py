@@ -23,7 +23,8 @@ def choose_source(context: ArchiveContext, source: str | None, forget_missing: b
         if other and not forget_missing and custody.lacks_objects(database, tier):
             raise OutOfStep(
                 f"Tier {tier.name} ({tier.label}) is not the one that this database knows, and has none of its "
-                "jobs; mend its URL, or if that one is lost for good, reconcile with --forget-missing."
+                "jobs; mend its URL, or if that one is lost for good, reconcile with --forget-missing, "
+                "and if this database is a copy, with --as-copy."
             )
     with_objects = {name for tier in tiers for name in tier.sources()}
     others = with_objects.union(*map(ledger_sources, tiers)) - {own}
@@ -61,6 +62,7 @@ def become_copy(context: ArchiveContext, by: str) -> ReconcileResult:
         garbage.forget(tx, [entry.id for entry in garbage.entries(tx) if entry.tier != LOCAL])
         meta.put(tx, "name", f"{original.rpartition('-')[0]}-{secrets.token_hex(4)}")
         meta.put(tx, "reconciling", "")
+        custody.set_behind(tx, "")
         custody.set_known_tiers(tx, {})
         forget_errors(tx, custody.RECONCILE)
         journal.record(tx, operation)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from functools import partial
 
 from afterwork.archive.format import codec
 from afterwork.archive.tiers import custody
@@ -53,7 +54,9 @@ class Tiers:
         for tier in self.remote():
             if any(row.tier == tier.name for row in totals) and tier.is_new():
                 raise ConfigError(
-                    f"Tier {tier.name} should hold jobs, but {tier.label} is empty; restore it, or mend its URL."
+                    f"Tier {tier.name} should hold jobs, but {tier.label} is empty; restore it, or mend its URL. "
+                    f"If it is lost for good, run `{custody.RECONCILE} --forget-missing`, "
+                    f"and if this database is a copy, `{custody.RECONCILE} --as-copy`."
                 )
         return {tier.name: tier.migrate(check_only) for tier in self.remote()}
 
@@ -101,6 +104,10 @@ class Tiers:
                 copies.append(custody.require_own(database, self[name]))
             except TierUnavailable as error:
                 unreachable[name] = error
+            except custody.Behind:
+                database.write(partial(custody.set_behind, tier=name))
+                raise
+        custody.require_not_behind(database, [copy.tier.name for copy in copies])
         for copy in copies:
             try:
                 custody.publish(database, copy)

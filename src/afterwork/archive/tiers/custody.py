@@ -1,5 +1,6 @@
 """Makes sure that a tier is this database's to change, and keeps the tier's copy of the ledger up to date."""
 
+from collections.abc import Container
 from itertools import takewhile
 
 import msgspec
@@ -38,6 +39,28 @@ def require_not_reconciling(database: Database) -> None:
         raise OutOfStep(f"A reconciliation has not ended, so nothing is moved or deleted; run `{RECONCILE}`.")
 
 
+class Behind(OutOfStep):
+    @classmethod
+    def of(cls, tier: str) -> "Behind":
+        return cls(
+            f"Tier {tier} knows of changes that this database lacks, as after a restore from a backup, so "
+            f"nothing is moved or deleted; run `{RECONCILE}`."
+        )
+
+
+def set_behind(tx: Tx, tier: str) -> None:
+    """Keeps the name of the tier that is ahead of the database, for processes that cannot ask that tier."""
+    meta.put(tx, "behind", tier)
+
+
+def require_not_behind(database: Database, in_step: Container[str]) -> None:
+    """`in_step` has the tiers that were just found to be this database's."""
+    if tier := database.read(lambda tx: meta.get(tx, "behind")):
+        if tier not in in_step:
+            raise Behind.of(tier)
+        database.write(lambda tx: set_behind(tx, ""))
+
+
 def require_own(database: Database, tier: Tier) -> LedgerCopy:
     """Raises unless the database may write and delete in the tier. It changes nothing."""
     # Read before the tier is, so that what another process copies meanwhile cannot make the tier look old.
@@ -51,10 +74,7 @@ def require_own(database: Database, tier: Tier) -> LedgerCopy:
     require_same_database(database, copy)
     last_page = [file for file in copy.pages if file.page == copy.pages[-1].page][-_LAST_FILES:]
     if not database.read(lambda tx: all(ledger.has(tx, file.number, file.hash) for file in last_page)):
-        raise OutOfStep(
-            f"Tier {tier.name} knows of changes that this database lacks, as after a restore from a backup, so "
-            f"nothing is moved or deleted; run `{RECONCILE}`."
-        )
+        raise Behind.of(tier.name)
     # A listing can miss a file that is being replaced.
     if known and copy.last.number < known.number:
         if LedgerCopy(tier, database.identity.name).last.number >= known.number:
