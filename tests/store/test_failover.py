@@ -61,6 +61,7 @@ def test_postgresql_keeps_its_tiers_through_a_failover_and_a_clone_gets_none(sta
     add_finished(clone := make_app(url, migrate=False, settings=settings))
     assert "--as-copy" in clone.archive.run_scheduled_pass().errors[0]
     old.stop()
+    app.context.db.engine.dispose()  # a connection that was used a moment ago is not tested first
     add_finished(app, 3)
     assert passes(app).jobs_moved == 3 and app.archive.verify().jobs == 5
 
