@@ -9,9 +9,19 @@ from itertools import count as counter
 from pathlib import Path
 
 import pytest
+from sqlalchemy import make_url
 
 import servers
-from afterwork import AfterworkError, App, Conflict, InvalidInput, OutOfStep, TierUnavailable, VerificationFailed
+from afterwork import (
+    AfterworkError,
+    App,
+    Conflict,
+    DatabaseError,
+    InvalidInput,
+    OutOfStep,
+    TierUnavailable,
+    VerificationFailed,
+)
 from afterwork.model.keyring import new_key
 from afterwork.store import tables, whole_tables
 from afterwork.store.database import Database
@@ -22,6 +32,7 @@ from support import (
     folder_url,
     ids,
     passes,
+    refuse,
     running_worker,
     spread_over_tiers,
     sql,
@@ -284,3 +295,43 @@ def test_a_signed_ledger_holds_across_a_move(make_app, monkeypatch):
     app.move("sqlite:///new.db")
     app.use_database("sqlite:///new.db")
     assert app.archive.purge(older_than="0s").jobs_purged == 2 and app.archive.verify(against=checkpoint).problems == []
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_a_user_who_may_not_make_triggers_leaves_the_queue_at_work(app, url, kind, make_app):
+    name = f"plain_{make_url(url).database}"
+    if kind == "mysql":
+        sql(app, f"CREATE USER {name} IDENTIFIED BY 'pw'")
+    else:
+        sql(app, f"CREATE ROLE {name} LOGIN PASSWORD 'pw'")
+    tables_of = f"{make_url(url).database}.*" if kind == "mysql" else "ALL TABLES IN SCHEMA public"
+    sql(app, f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables_of} TO {name}")
+    plain = make_app(make_url(url).set(username=name, password="pw").render_as_string(False), migrate=False)
+    with pytest.raises(DatabaseError, match="takes work as before"):
+        plain.move("sqlite:///new.db")
+    job = plain.task(name="work")(lambda: None).enqueue()
+    app.move("sqlite:///new.db")
+    assert ids(make_app("sqlite:///new.db").jobs.find()) == [str(job.id)]
+
+
+def test_a_move_that_fails_halfway_says_that_the_queue_stands_still(make_app, url):
+    old, new = make_app("sqlite:///old.db"), make_app(url)
+    add_finished(old)
+    allow = refuse(new, "finished", "NEW.created_at > 0")
+    with pytest.raises(DatabaseError, match=r"takes no work until .* again, or `afterwork move --cancel`"):
+        old.move(url)
+    allow()
+    assert old.move(url).rows["afterwork_finished"] == 1
+
+
+def test_a_binary_log_that_forbids_triggers_leaves_the_queue_at_work(server_of):
+    server_of("mysql")  # says so if there is none
+    with servers.MySQL(options=["--log-bin=changes"]) as server:
+        url = make_url(server.new_database())
+        server.sql("CREATE USER plain IDENTIFIED BY 'pw'")
+        server.sql(f"GRANT ALL ON {url.database}.* TO plain")
+        with App(url.set(username="plain", password="pw").render_as_string(False)) as app:
+            app.migrate()
+            with pytest.raises(DatabaseError, match=r"takes work as before.*log_bin_trust_function_creators"):
+                app.move("sqlite:///new.db")
+            assert app.task(name="work")(lambda: None).enqueue()

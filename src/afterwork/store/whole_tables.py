@@ -78,15 +78,21 @@ def freeze(tx: Tx, table: Table) -> None:
         if tx.dialect.name == "sqlite":
             tx.execute(text(f"CREATE TRIGGER IF NOT EXISTS {when} BEGIN SELECT RAISE(ABORT, {_FROZEN}); END"))
             continue
-        ours = f"trigger_schema = DATABASE() AND event_object_table = '{name}' AND trigger_name = '{trigger}'"
-        if not tx.rows(text(f"SELECT 1 FROM information_schema.triggers WHERE {ours}")):
+        if trigger not in _mysql_triggers(tx, table):
             tx.execute(text(f"CREATE TRIGGER {when} SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = {_FROZEN}"))
 
 
 def thaw(tx: Tx, table: Table) -> None:
     triggers = [f"{table.name}_moved_{change}" for change in _CHANGES]
+    if tx.dialect.name == "mysql":  # with a binary log, even dropping one that is not there needs SUPER
+        triggers = sorted(_mysql_triggers(tx, table).intersection(triggers))
     for trigger in [f"afterwork_moved ON {table.name}"] if tx.dialect.name == "postgresql" else triggers:
         tx.execute(text(f"DROP TRIGGER IF EXISTS {trigger}"))
+
+
+def _mysql_triggers(tx: Tx, table: Table) -> set[str]:
+    ours = f"trigger_schema = DATABASE() AND event_object_table = '{table.name}'"
+    return {name for (name,) in tx.rows(text(f"SELECT trigger_name FROM information_schema.triggers WHERE {ours}"))}
 
 
 def _after(table: Table, key: Key) -> ColumnElement[bool]:

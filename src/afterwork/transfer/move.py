@@ -12,7 +12,16 @@ from sqlalchemy import Table
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.tiers import custody
-from afterwork.model.errors import Conflict, InvalidInput, OutOfStep, TierUnavailable, VerificationFailed
+from afterwork.model.errors import (
+    Conflict,
+    DatabaseError,
+    DatabaseTimeout,
+    DatabaseUnavailable,
+    InvalidInput,
+    OutOfStep,
+    TierUnavailable,
+    VerificationFailed,
+)
 from afterwork.model.ids import new_id
 from afterwork.model.job import LOCAL
 from afterwork.model.results import MoveResult, OnProgress
@@ -44,6 +53,7 @@ class QueueMove:
         self._by = by
         self._on_progress = on_progress or (lambda done, total: None)
         self._done = self._total = 0
+        self._stands_still = False
 
     def run(self) -> MoveResult:
         old, new = self._old.db, self._new.db
@@ -52,6 +62,7 @@ class QueueMove:
                 raise InvalidInput(f"{old.label} does not exist.")
             ticket = self._resume() if old.check_version().role in ("moving", "moved") else self._begin()
             if old.check_version().role == "moving":
+                self._stands_still = True
                 self._freeze()
             rows = {table: old.read(lambda tx: whole_tables.count(tx, table)) for table in whole_tables.portable()}  # noqa: B023
             if old.identity.role == "moving":
@@ -61,11 +72,17 @@ class QueueMove:
                 for table in rows:
                     self._check(table)
                 self._commit(ticket)
+                self._stands_still = False
             if new.check_version().role == "arriving":
                 self._open_for_work()
             if new.check_version().role == "queue":
                 self._hand_over_tiers()
             return MoveResult(new.label, {table.name: count for table, count in rows.items()})
+        except DatabaseError as error:
+            if self._stands_still:
+                advice = f"The queue takes no work until you run the move again, or {_CANCEL}."
+                raise type(error)(f"{error} {advice}") from error
+            raise
         finally:
             self._new.tiers.close()
             new.close()
@@ -122,8 +139,17 @@ class QueueMove:
     def _freeze(self) -> None:
         """A process may trust the role for a few seconds more, or be in mid-transaction, so the tables must refuse."""
         old = self._old.db
-        for table in whole_tables.portable():
-            old.write(lambda tx: whole_tables.freeze(tx, table))  # noqa: B023
+        try:
+            for table in whole_tables.portable():
+                old.write(lambda tx: whole_tables.freeze(tx, table))  # noqa: B023
+        except (DatabaseTimeout, DatabaseUnavailable):
+            raise
+        except DatabaseError as error:  # a privilege is lacking, so running it again would not help
+            cancel_move(old, self._by)
+            self._stands_still = False
+            raise DatabaseError(
+                f"The move needs to make triggers, so it is cancelled and the queue takes work as before. {error}"
+            ) from error
         try:
             _require_no_workers(old)
         except Conflict:  # one started just now, and must be able to write its outcomes
