@@ -124,3 +124,12 @@ def test_an_import_stores_fields_and_counts_what_it_could_not_read(sqlite_app):
 def test_a_value_that_was_cut_may_be_any_that_starts_so(sqlite_app):
     import_now(sqlite_app, ["{'to': 'ada@exa...'}"])
     assert [sqlite_app.jobs.erase(where={"to": to}).unparsed for to in ("ada@example.com", "bob@example.com")] == [1, 0]
+
+
+def test_a_keyword_called_args_hides_no_other(sqlite_app):
+    Path("rows.csv").write_text(
+        "task_id,task_name,status,date_done,task_args,task_kwargs\n"
+        "1,pay,SUCCESS,2025-01-31,[7],\"{'args': [], 'employee': 4711}\""
+    )
+    sqlite_app.jobs.import_file("rows.csv")
+    assert sqlite_app.jobs.erase(where={"employee": 4711}).erased == 1

@@ -91,6 +91,8 @@ def _read_again(payload: dict[str, Any]) -> list[Any]:
     forms = []
     if isinstance(named := payload.get("payload"), str) and payload.keys() <= {"payload", "args"}:
         forms.append(read_repr(named) if named[:1] in "{[(" else {UNREAD: named})
+    if isinstance(nested := payload.get("kwargs"), dict) and "args" in nested:  # set apart, for that name's sake
+        forms.append(nested)
     if isinstance(positional := payload.get("args"), str):
         read = read_repr(positional)
         forms += [{"args": read}, *([read] if positional.startswith("{") else [])]
