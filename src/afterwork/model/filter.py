@@ -13,6 +13,7 @@ from afterwork.model.job import Status
 from afterwork.model.keys import Key, keys_of, parse_keys
 from afterwork.model.matching import judge
 from afterwork.model.record import Record
+from afterwork.model.schedule import queue_served
 from afterwork.model.text import MAX_QUEUE_LENGTH, check_choice, check_name, check_tags, storable
 from afterwork.model.values import DEFAULT_MAX_SIZE, encode_value
 
@@ -71,7 +72,7 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     def matches_labels(self, record: Record) -> bool:
         """Tests what encryption leaves readable."""
         return (
-            self.queue in (None, record.queue)
+            (self.queue in (None, record.queue) or self.queue == queue_served(record))
             and self.task in (None, record.task)
             and self.parent in (None, record.parent_id)
             and (not self.status or record.status in self.status)

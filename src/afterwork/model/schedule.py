@@ -48,6 +48,11 @@ class Definition(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return decode_keeping(data, cls)
 
 
+def queue_served(record: Record) -> str:
+    """A job's own queue, or the one that a terminated schedule made jobs for."""
+    return Definition.decode(record.schedule).template.queue if is_schedules(record.queue) else record.queue
+
+
 @dataclass(slots=True)
 class Schedule:
     id: UUID

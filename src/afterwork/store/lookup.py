@@ -12,7 +12,7 @@ from afterwork.model.ids import hour_range, id_fingerprints
 from afterwork.model.job import Outcome, Status
 from afterwork.model.needles import IMPORTED, UNREAD_MARKS, Needles, needles_for
 from afterwork.model.record import AttemptRecord, Record, decode_record
-from afterwork.model.schedule import is_schedules
+from afterwork.model.schedule import SCHEDULES_QUEUE, is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
 from afterwork.store import catalog
 from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bounded
@@ -154,7 +154,7 @@ def _pieces(
 
 def _queue_conditions(queue: Any, wanted: Filter, with_schedules: bool) -> list[ColumnElement[bool]]:
     if wanted.queue is not None:
-        return [queue == wanted.queue]
+        return [queue.in_((wanted.queue, SCHEDULES_QUEUE)) if with_schedules else queue == wanted.queue]
     return [] if with_schedules else [~is_schedules(queue)]
 
 
@@ -189,7 +189,7 @@ def _has_many(tx: Tx, table: Table, wanted: Filter) -> bool:
     if not (wanted.queue if table is finished else wanted.status):
         return True
     indexed = replace(wanted, task=None, tag=(), where=(), error_contains=None, created_after=None, created_before=None)
-    query = select(literal(1)).select_from(table).where(*_row_conditions(tx, table, indexed, True, False))
+    query = select(literal(1)).select_from(table).where(*_row_conditions(tx, table, indexed, not wanted.queue, False))
     return bool(tx.rows(query.limit(1).offset(_FEW_ROWS)))
 
 

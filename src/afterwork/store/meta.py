@@ -1,5 +1,6 @@
 """Single values that belong to the whole database."""
 
+import msgspec
 from sqlalchemy import delete, select, update
 
 from afterwork.store.tables import meta
@@ -24,6 +25,19 @@ def of_the_queue(tx: Tx) -> dict[str, str]:
 def replace_of_the_queue(tx: Tx, values: dict[str, str]) -> None:
     tx.execute(delete(meta).where(~_OF_THE_DATABASE))
     tx.insert(meta, ("name", "value"), values.items())
+
+
+def returned(tx: Tx) -> dict[str, int]:
+    """By tier, the latest `archived_at` of a job that came back from there to be rewritten."""
+    return msgspec.json.decode(get(tx, "returned") or "{}", type=dict[str, int])
+
+
+def note_returned(tx: Tx, tier: str, archived_at: int) -> None:
+    if returned(tx).get(tier, archived_at - 1) < archived_at:
+        lock_for_adding_history(tx)
+        marks = returned(tx)
+        marks[tier] = max(archived_at, marks.get(tier, archived_at))
+        put(tx, "returned", msgspec.json.encode(marks).decode())
 
 
 def lock_for_adding_history(tx: Tx) -> None:

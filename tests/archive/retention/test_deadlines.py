@@ -11,6 +11,7 @@ from afterwork.archive.tiers.database import ArchiveDatabase
 from afterwork.archive.tiers.parquet import ParquetTier
 from afterwork.contrib.prometheus import AfterworkCollector
 from afterwork.model.instants import DAY
+from afterwork.model.keyring import new_key
 from afterwork.model.record import Record, encode_record, redact
 from support import AT_ONCE, add_finished, command, folder_url, ids, passes, spread_over_tiers, tiers_to
 
@@ -217,3 +218,67 @@ def test_explain_admits_that_action_delete_leaves_what_is_archived(sqlite_app, q
     assert passes(app).jobs_deleted == 0
     app.archive.set_policy(ArchivalPolicy(action="delete", archive_after="90d", keep_at_most="90d"), queue)
     assert passes(app).jobs_deleted == 1
+
+
+def end_schedules(app, *queues):
+    for queue in queues:
+        task = app.task(name=queue, queue=queue)(lambda to: None)
+        app.schedules.create(task, "@yearly", name=queue, payload={"to": "secret"})
+        app.schedules.cancel(queue)
+
+
+@pytest.mark.parametrize("archived", [False, True])
+@pytest.mark.parametrize(("key", "left"), [("keep_at_most", {}), ("redact_after", {"signups": {}})])
+def test_a_queues_deadline_reaches_its_terminated_schedules(app, key, left, archived):
+    end_schedules(app, "signups", "other")
+    if archived:
+        app.archive.run(policy=AT_ONCE)
+    set_deadlines(app, **{key: "10d"})
+    app.clock.advance("11d")
+    result = passes(app)
+    assert (result.jobs_deleted, result.jobs_redacted) == (0, 0)
+    assert {one.name: one.payload for one in app.schedules.list()} == left | {"other": {"to": "secret"}}
+
+
+def test_a_policy_for_terminated_schedules_wins_over_their_queues_deadline(make_app):
+    queues = {"signups": {"keep_at_most": "10d"}, "@schedules": {"delete_after": "never"}}
+    app = make_app("sqlite:///q.db", settings={"archive": {"queues": queues}})
+    end_schedules(app, "signups")
+    app.clock.advance("11d")
+    assert passes(app) and len(app.schedules.list()) == 1
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_a_hold_and_an_erasure_by_queue_reach_its_terminated_schedules(app, archived):
+    end_schedules(app, "signups", "other")
+    if archived:
+        app.archive.run(policy=AT_ONCE)
+    hold = app.holds.add(queue="signups", reason="case")
+    assert app.jobs.erase(where={"to": "secret"}, dry_run=True).kept == 1 and app.jobs.count(queue="signups") == 0
+    assert app.archive.purge(older_than="0s", dry_run=True).schedules_purged == archived
+    app.holds.release(hold.id)
+    assert app.jobs.erase(queue="signups", where={"to": "secret"}).complete
+    assert [one.name for one in app.schedules.list()] == ["other"]
+
+
+@pytest.mark.parametrize("change", ["redact_after", "erase", "rotate"])
+def test_a_job_that_was_safe_in_a_later_tier_is_not_dropped_on_its_way_back(make_app, url, change):
+    settings, key = tiers_to(folder_url("warm"), folder_url(), on_unreachable="delete"), new_key("old")
+    app = make_app(url, settings=settings, keys=key)
+    job = app.task(name="work", queue="signups", encrypt=True)(lambda: None).enqueue()
+    app.run_worker(drain=True)
+    passes(app)
+    app.clock.advance("2d")
+    passes(app)
+    if change == "erase":
+        app.jobs.erase(task="work", redact=True)
+    elif change == "rotate":
+        make_app(url, settings=settings, keys=f"{new_key('new')},{key}").archive.rekey()
+    else:
+        set_deadlines(app, redact_after="1d")
+    add_finished(app)
+    shutil.move("warm", "away")
+    assert app.archive.run_scheduled_pass().jobs_dropped == 1
+    shutil.move("away", "warm")
+    passes(app)
+    assert [(one.id, one.archived.tier) for one in app.jobs.find()] == [(job.id, "t2")]

@@ -10,7 +10,7 @@ from afterwork.archive.query.get import Hit
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
 from afterwork.model.record import Record
-from afterwork.model.schedule import Count
+from afterwork.model.schedule import Count, is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, garbage, guards, journal, ledger, lookup
 from afterwork.store.journal import Operation
@@ -46,7 +46,7 @@ class Guard:
         return self._spared.get(queue, self._spared.get(guards.ALL_QUEUES, False))
 
     def may_hold(self, queue: str) -> bool:
-        return any(hold.queue in (None, queue) for hold in self._holds)
+        return any(hold.queue in (None, queue) or is_schedules(queue) for hold in self._holds)
 
     def objection(self, record: Record, *, redacting: bool = False) -> str | None:
         """Why a finished job must stay: "hold", "floor", or None."""

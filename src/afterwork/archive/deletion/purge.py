@@ -38,6 +38,7 @@ class Purge:
         *,
         on_progress: OnProgress | None = None,
         should_stop: Callable[[], bool] = lambda: False,
+        narrow: Callable[[list[Segment]], list[Segment]] = lambda page: page,
         **selection: Any,
     ) -> PurgeResult:
         """Deletes, in each queue, the selected jobs that were archived up to the time that `until_for` gives."""
@@ -45,7 +46,7 @@ class Purge:
         total = sum(header.jobs for header in catalog.headers(database, **selection)) if on_progress else 0
         done = 0
         # A segment that was moved meanwhile has a later id, and so comes up again in a later page.
-        for page in catalog.pages(database, **selection):
+        for page in map(narrow, catalog.pages(database, **selection)):
             whole: list[Segment] = []
             size, cleared = 0, self._guard.cleared(page)
             for segment in page:

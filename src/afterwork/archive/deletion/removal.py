@@ -11,7 +11,7 @@ from afterwork.model.errors import SegmentDamaged
 from afterwork.model.job import LOCAL
 from afterwork.model.record import Record
 from afterwork.model.segment import Segment
-from afterwork.store import catalog, finished, garbage, ledger
+from afterwork.store import catalog, finished, garbage, ledger, meta
 from afterwork.store.transaction import Tx
 
 
@@ -59,6 +59,10 @@ def put_back(tx: Tx, changed: Sequence[tuple[Hit, Record]], config: ArchivalConf
     finished.add(tx, [record for hit, record in changed if hit.segment is None])
     for sealed in reseal_all([(record, stamp) for hit, record in changed if (stamp := hit.stamp)], config):
         store_locally(tx, sealed)
+    stamps = sorted((hit.segment.tier, hit.segment.archived_at_of(hit.record)) for hit, _ in changed if hit.segment)
+    for tier, latest in dict(stamps).items():
+        if tier != LOCAL:
+            meta.note_returned(tx, tier, latest)
 
 
 def until_taken(

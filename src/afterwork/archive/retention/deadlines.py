@@ -17,7 +17,7 @@ from afterwork.model.filter import Filter
 from afterwork.model.instants import span
 from afterwork.model.job import FINAL_STATUSES
 from afterwork.model.record import redact
-from afterwork.model.schedule import Count
+from afterwork.model.schedule import SCHEDULES_QUEUE, is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, finished, meta
 from afterwork.store.journal import Operation
@@ -45,10 +45,10 @@ class Met(NamedTuple):
 
 
 def deadlines(context: Context, now: int) -> list[Deadline]:
-    """Those of the queues that have finished jobs. Deletions come first, so that nothing is redacted in vain."""
+    """Those of the queues that are named or have finished jobs. Deletions come first, to redact nothing in vain."""
     if not context.policies.has_deadlines:
         return []
-    queues = {queue for queue, _ in context.db.probe(finished.oldest)}
+    queues = {queue for queue, _ in context.db.probe(finished.oldest)} | context.policies.queues.keys()
     queues |= {row.queue for row in context.db.read(lambda tx: catalog.totals(tx, with_schedules=True))}
     refused, found = refused_deadlines(context, queues), []
     for queue in queues:
@@ -91,7 +91,11 @@ class Sweep:
         if not self._redacting:
             self._drop_whole_segments(should_stop)
         due = Filter(queue=queue, status=tuple(one.value for one in FINAL_STATUSES), finished_before=before)
-        search = Search(context, due, on_unread=self._note_unread, skip_redacted=self._redacting)
+        named = context.policies.queues
+        with_schedules = queue in named and SCHEDULES_QUEUE not in named
+        search = Search(
+            context, due, on_unread=self._note_unread, skip_redacted=self._redacting, with_schedules=with_schedules
+        )
         for hits in in_batches(search):
             if should_stop():
                 return False
@@ -114,7 +118,7 @@ class Sweep:
         # A redacted job that shares a segment with others is taken too, into one that no pass reads again.
         taken, kept = self._guard.destroy_jobs(self._operation, hits, redacting=self._redacting, then=self._put_back)
         fresh = {hit.record.id for hit in hits if not (self._redacting and hit.record.redacted)}
-        self.done += Count.of(self._deadline.queue, sum(hit.record.id in fresh for hit in taken)).jobs
+        self.done += sum(hit.record.id in fresh and not is_schedules(hit.record.queue) for hit in taken)
         self.held += len(fresh & kept.keys())
         return [hit for hit in removal.not_among(hits, taken) if hit.record.id not in kept]
 

@@ -25,6 +25,7 @@ from afterwork.model.errors import AfterworkError, DatabaseUnavailable, OutOfSte
 from afterwork.model.filter import Filter
 from afterwork.model.instants import DAY, span, to_datetime
 from afterwork.model.results import LastPass, PassResult
+from afterwork.model.segment import Segment
 from afterwork.store import activity, catalog, finished, logs, meta, unique_keys
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
@@ -188,7 +189,19 @@ class _Pass:
     def _drop(self, source: str, target: str, until: int) -> None:
         operation = self._operation("drop", None, {"from": source, "unreachable": target})
         purge = Purge(self._context, operation, in_step=True)
-        dropped = purge.run(lambda _: until, tier=source, all_archived_until=until, should_stop=self._should_stop)
+        tiers, later = self._context.settings.tiers, [target]
+        while following := tiers[later[-1]].route.target:
+            later.append(following)
+
+        def never_left(page: list[Segment]) -> list[Segment]:
+            # A job that was redacted or encrypted again is only passing through, and had been safe further on.
+            returned = self._context.db.read(meta.returned)
+            marks = [returned[tier] for tier in later if tier in returned]
+            return [segment for segment in page if all(segment.archived_min > mark for mark in marks)]
+
+        dropped = purge.run(
+            lambda _: until, tier=source, all_archived_until=until, should_stop=self._should_stop, narrow=never_left
+        )
         self._result.jobs_dropped += dropped.jobs_purged
         self._result.jobs_kept += dropped.jobs_kept
         if dropped.jobs_purged:
