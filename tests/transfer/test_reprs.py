@@ -133,3 +133,15 @@ def test_a_keyword_called_args_hides_no_other(sqlite_app):
     )
     sqlite_app.jobs.import_file("rows.csv")
     assert sqlite_app.jobs.erase(where={"employee": 4711}).erased == 1
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_a_backslash_that_celery_did_not_escape_is_not_taken_for_a_miss(sqlite_app, archived):
+    app = sqlite_app
+    import_now(app, [r"{'user': 'CORP\tom'}", r"{'user': 'CORP\nancy'}"])
+    if archived:
+        app.archive.run(policy=AT_ONCE)
+        passes(app)
+    assert app.jobs.erase(where={"user": r"CORP\tom"}).unparsed == 1
+    app.holds.add(where={"user": r"CORP\tom"}, reason="case")
+    assert app.jobs.erase(task="pay").kept == 1 and tags(app.jobs.find()) == [0]

@@ -13,7 +13,7 @@ import msgspec
 
 from afterwork.model.ids import is_derived
 from afterwork.model.record import Record
-from afterwork.model.reprs import UNREAD, read_repr
+from afterwork.model.reprs import UNREAD, misread, read_repr
 
 Conditions = Iterable[tuple[str, tuple[str, ...]]]
 
@@ -109,6 +109,8 @@ def _judge_one(values: Iterable[Any], texts: tuple[str, ...], imported: bool) ->
                 return True
             if imported and value.endswith(UNREAD) and any(text.startswith(value[: -len(UNREAD)]) for text in texts):
                 verdict = None
+            if imported and value in _misread_among(texts):
+                verdict = None
         elif value is None or type(value) is bool:
             if _WORDS[value] in texts:
                 return True
@@ -120,6 +122,11 @@ def _judge_one(values: Iterable[Any], texts: tuple[str, ...], imported: bool) ->
 @lru_cache(256)
 def _numbers_among(texts: tuple[str, ...]) -> set[str | None]:
     return set(map(plain_number, texts))
+
+
+@lru_cache(256)
+def _misread_among(texts: tuple[str, ...]) -> set[str]:
+    return set(map(misread, texts))
 
 
 def _values_at(value: Any, path: str | None, imported: bool) -> Iterator[Any]:

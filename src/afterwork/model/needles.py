@@ -10,7 +10,7 @@ import msgspec
 
 from afterwork.model.filter import Filter
 from afterwork.model.matching import SOURCE_TAG, plain_number
-from afterwork.model.reprs import UNREAD
+from afterwork.model.reprs import UNREAD, misread
 
 # An imported record that has one of these may match by what it does not spell out.
 IMPORTED = b'"tags":["%b' % SOURCE_TAG.encode()
@@ -57,7 +57,7 @@ def _in_any_spelling(texts: tuple[str, ...]) -> Needles:
     # Text has other spellings only by these escapes.
     literals = [b"\\u", *([b"\\/"] if any("/" in text for text in texts) else [])]
     patterns = {re.compile(re.escape(escape)): b"\\" for escape in literals}
-    for text in texts:
+    for text in dict.fromkeys([*texts, *map(misread, texts)]):
         literals.append(as_json(text))
         patterns |= _whole_value(as_json(text))
         if number := plain_number(text):

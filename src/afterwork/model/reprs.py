@@ -55,6 +55,13 @@ def read_repr(text: str) -> Any:
     return {UNREAD: text}
 
 
+def misread(text: str) -> str:
+    """What is read where Celery wrote this text. It leaves backslashes as they are, so they pass for escapes."""
+    if "\\" not in text or "\\'" in text:  # the latter ends the text early, and what follows cannot be read
+        return text
+    return _unquote("'" + text.replace("'", "\\'") + "'")
+
+
 class _Reader:
     def __init__(self, text: str) -> None:
         self._text = text

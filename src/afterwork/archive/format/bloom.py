@@ -12,6 +12,7 @@ import msgspec
 from afterwork.model.filter import Filter
 from afterwork.model.matching import plain_number
 from afterwork.model.needles import as_json
+from afterwork.model.reprs import misread
 from afterwork.model.segment import PASSES_ALL, Probe, Probes
 
 # Each probe lets about 7% of segments through in vain, and costs a byte for each distinct token.
@@ -32,7 +33,7 @@ def tag_bloom(tags: Collection[str]) -> bytes:
 
 def probes_for(wanted: Filter) -> Probes:
     tags = _probes([tag.encode() for tag in wanted.tag], TAG_PROBES)
-    spellings = [{*texts, *filter(None, map(plain_number, texts))} for _, texts in wanted.where]
+    spellings = [{*texts, *map(misread, texts), *filter(None, map(plain_number, texts))} for _, texts in wanted.where]
     return Probes(tags, [[*map(_value_probes, sorted(texts))] for texts in spellings])
 
 
