@@ -15,7 +15,7 @@ demo: $(VENV)/.core
 	@$(BIN)/afterwork demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -n 3 $(or $(ARGS),$(LOWEST_TESTS))
