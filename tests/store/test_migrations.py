@@ -259,7 +259,7 @@ def test_schedules_and_holds_of_a_newer_release_still_work(app):
     app.schedules.cancel("work")
     job, schedule = (bytes(line) for (line,) in sql(app, "SELECT record FROM afterwork_finished ORDER BY queue DESC"))
     assert b'"colour":"red"' in job and b'"jitter":5' in schedule
-    assert app.jobs.erase(queue="default").kept_because == {"hold": 1}
+    assert app.jobs.erase(queue="default").kept_because == {"hold": 2}  # the job and its schedule
 
 
 def test_a_newer_schema_that_names_no_oldest_release_is_refused(app, make_app, url):
