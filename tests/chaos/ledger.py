@@ -66,11 +66,13 @@ def _faults_of(job, ran, plan, harms):
     for attempt in job.attempts[:-1]:
         planned = fails_once(key) and attempt.number == 1
         if (attempt.number, _pid(attempt)) in ran and not planned and not _had_cause(job, attempt, harms):
-            yield f"ran again without cause, after attempt {attempt.number} was {attempt.outcome}: {attempt.error}"
+            near = sorted({harm.kind for harm in _near(attempt, harms)})
+            how = f"{attempt.outcome} in lane {job.payload['lane']}, near {near}: {attempt.error}"
+            yield f"ran again without cause, after attempt {attempt.number} was {how}"
 
 
 def _had_cause(job, attempt, harms):
-    during = _during(harms, attempt.started_at.timestamp() - _RECOVERY, attempt.finished_at.timestamp())
+    during = _near(attempt, harms)
     own = {harm.kind for harm in during if harm.actor and _pid(attempt) in harm.actor.pids}
     if attempt.outcome == "interrupted":
         return "deploy" in own
@@ -92,6 +94,10 @@ def _overlaps(lane, spans, harms):
         at_once += change
         if change > 0 and at_once > (LIMIT if lane == LIMITED else 1):
             yield f"{job_id} was one of {at_once} at once under {lane}"
+
+
+def _near(attempt, harms):
+    return _during(harms, attempt.started_at.timestamp() - _RECOVERY, attempt.finished_at.timestamp())
 
 
 def _during(harms, began, ended):

@@ -84,7 +84,7 @@ def serve(
 ) -> None:
     _forwarder.channel = channel = Connection(descriptor)
     try:
-        with enter((make() for make in lifespans), None), handled_here(), suppress(EOFError):
+        with enter((make() for make in lifespans), None), handled_here(), suppress(EOFError, ConnectionError):
             forward_logs()  # again, since a lifespan may have added handlers, as it did in the worker
             _run_jobs(context, tasks, Attempts(context, hooks), channel)
     except BaseException:
