@@ -1,75 +1,18 @@
 """Afterwork: a job queue on SQLite, PostgreSQL or MySQL that keeps every job's history."""
 
-from afterwork.app import App
-from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
-from afterwork.model.checkpoint import Checkpoint, verify_export
-from afterwork.model.errors import (
-    AfterworkError,
-    ConfigError,
-    Conflict,
-    DatabaseError,
-    DatabaseUnavailable,
-    InvalidArguments,
-    InvalidInput,
-    JobFailed,
-    JobNotFound,
-    MissingDependency,
-    MissingKey,
-    NotFound,
-    NotMigrated,
-    OutOfStep,
-    PayloadTooLarge,
-    SegmentDamaged,
-    SegmentMissing,
-    TierUnavailable,
-    UnsupportedFormat,
-    VerificationFailed,
-)
-from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status
-from afterwork.model.schedule import Schedule
-from afterwork.queue.backoff import Backoff, Fail, Retry, Snooze
-from afterwork.queue.task import Task
-from afterwork.worker.running_job import RunningJob, current_job
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AfterworkError",
-    "App",
-    "ArchivalConfig",
-    "ArchivalPolicy",
-    "Archived",
-    "Attempt",
-    "Backoff",
-    "Checkpoint",
-    "ConfigError",
-    "Conflict",
-    "DatabaseError",
-    "DatabaseUnavailable",
-    "Fail",
-    "InvalidArguments",
-    "InvalidInput",
-    "Job",
-    "JobFailed",
-    "JobNotFound",
-    "LogLine",
-    "MissingDependency",
-    "MissingKey",
-    "NotFound",
-    "NotMigrated",
-    "OutOfStep",
-    "Outcome",
-    "PayloadTooLarge",
-    "Reason",
-    "Retry",
-    "RunningJob",
-    "Schedule",
-    "SegmentDamaged",
-    "SegmentMissing",
-    "Snooze",
-    "Status",
-    "Task",
-    "TierUnavailable",
-    "UnsupportedFormat",
-    "VerificationFailed",
-    "current_job",
-    "verify_export",
-]
+# The names of public.py are loaded when the first is used, so that `afterwork --help` need not wait for them.
+if TYPE_CHECKING:
+    from afterwork.public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        public = import_module("afterwork.public")
+        if name != "__all__" and name not in public.__all__:
+            raise AttributeError(f"module 'afterwork' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(public, name))
+
+    def __dir__():
+        return {*globals(), *__getattr__("__all__")}

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from afterwork.app import App
+from afterwork.cli import integrity, retention
 from afterwork.cli.job_view import list_jobs
 from afterwork.cli.jobs import one_or_all
 from afterwork.cli.options import (
@@ -35,6 +36,8 @@ from afterwork.model.results import ArchiveResult
 from afterwork.model.text import counted, size_text
 
 commands = group()
+commands.add_typer(retention.commands)
+commands.add_typer(integrity.commands)
 
 Days = Annotated[int | None, Option(min=0, max=365_000, help="Archive such jobs this many days after they finished.")]
 

@@ -13,23 +13,20 @@ from afterwork.app import App
 from afterwork.cli.archive import archived_text
 from afterwork.cli.demo_data import BUSY_SHOP_CONFIG, BusyShop, Shop
 from afterwork.cli.job_view import show_job
-from afterwork.cli.options import command, group
+from afterwork.cli.options import command
 from afterwork.cli.output import say, table
 from afterwork.cli.web import LOOPBACK, Port, Server
 from afterwork.config.policy import ArchivalPolicy
 from afterwork.model.durations import roughly
 from afterwork.model.text import counted, size_text
 
-commands = group()
 
-
-@command(commands)
+@command()
 def demo(
     jobs: Annotated[int, Option(min=1000, max=1_000_000, help="How many jobs to run.")] = 10_000,
     web: Annotated[bool, Option("--web", help="Open the dashboard on a busy shop instead.")] = False,
     port: Port = 8080,
 ) -> None:
-    """Run some jobs on a scratch SQLite file, then archive, look up, restore and purge them."""
     # The demo's failures are meant, and are shown from the history rather than as they happen.
     logging.basicConfig(level=logging.INFO, handlers=[logging.NullHandler()])
     if web:

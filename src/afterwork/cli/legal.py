@@ -26,9 +26,7 @@ from afterwork.model.keyring import new_key
 from afterwork.model.signing import Signer, new_signing_key, signer_for
 from afterwork.model.text import counted
 
-commands, holds, keys = group(), group(), group()
-commands.add_typer(holds, name="holds", help="Keep matching jobs from being deleted or erased.")
-commands.add_typer(keys, name="keys", help="Make and rotate encryption and signing keys.")
+holds, keys = group(), group()
 
 
 @command(holds)
@@ -60,7 +58,7 @@ def release(app: App, hold_id: str, by: By = None, format: Format = TABLE) -> No
     report(format, hold, f"Released hold {hold.id}.")
 
 
-@command(commands)
+@command()
 def erase(
     app: App,
     wanted: Wanted,
@@ -73,7 +71,6 @@ def erase(
     by: By = None,
     format: Format = TABLE,
 ) -> None:
-    """Remove matching jobs from every tier. Exits with 1 unless that is complete."""
     require_choice(dry_run, confirm)
     require_database(app)
     with progress("Erasing") as on_progress:

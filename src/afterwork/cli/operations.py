@@ -25,21 +25,18 @@ from afterwork.model.errors import InvalidInput
 from afterwork.model.results import QueueInfo
 from afterwork.model.text import counted
 
-commands, queues, schedules = group(), group(), group()
-commands.add_typer(queues, name="queues", help="List, pause, resume and limit queues.")
-commands.add_typer(schedules, name="schedules", help="List, inspect and cancel recurring schedules.")
+queues, schedules = group(), group()
 
 _QUEUE_COLUMNS = [field.name for field in fields(QueueInfo)]
 
 
-@command(commands)
+@command()
 def migrate(
     app: App,
     check: Annotated[bool, Option("--check", help="Change nothing; exit with 1 if a migration is needed.")] = False,
     by: By = None,
     format: Format = TABLE,
 ) -> None:
-    """Create or upgrade the tables of the queue's database and of every configured tier."""
     steps = app.migrate(check=check, by=by)
     lines = [
         f"{name}: {('needs migrating' if check else 'migrated') if count else 'up to date'}"
@@ -50,7 +47,7 @@ def migrate(
         fail("Run `afterwork migrate`.")
 
 
-@command(commands)
+@command()
 def move(
     app: App,
     to: Annotated[str | None, Option(help="The URL of an empty database of any kind.")] = None,
@@ -58,7 +55,6 @@ def move(
     by: By = None,
     format: Format = TABLE,
 ) -> None:
-    """Move the whole queue to another database. If it is interrupted, run it again."""
     if (to is None) != cancel:
         raise InvalidInput("Give either --to URL or --cancel.")
     require_database(app)
@@ -71,11 +67,10 @@ def move(
     report(format, result, moved, f"Point every process at {result.to}; the old database takes no more work.")
 
 
-@command(commands)
+@command()
 def status(
     app: App, max_lag: Annotated[str, Option(help="How far retention may be behind.")] = "6h", format: Format = TABLE
 ) -> None:
-    """Show queues, workers and retention. Exits with 1 if unhealthy."""
     found = app.status(max_lag)
     if format == "table":
         table(_QUEUE_COLUMNS, map(astuple, found.queues)) if found.queues else say("No unfinished jobs.")
@@ -95,7 +90,7 @@ def status(
         fail()
 
 
-@command(commands)
+@command()
 def logs(
     app: App,
     level: Annotated[str, Option(help="From this level up: debug, info, warning, error, critical.")] = "info",
@@ -105,7 +100,6 @@ def logs(
     limit: Annotated[int, Option(min=0, help="At most this many.")] = TABLE_LIMIT,
     format: RowsFormat = TABLE,
 ) -> None:
-    """Show operational logs, newest first. What a task logs is in `jobs show`."""
     entries = app.monitor.logs(level=level, source=source, job_id=job, since=since, limit=limit)
     columns = ("at", "level", "source", "message")
     listing(format, entries, (*columns, "job_id"), in_table=columns, empty="No logs.")

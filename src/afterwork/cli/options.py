@@ -41,6 +41,7 @@ _QUEUE_FLAGS = ("--queue", "--queue-name", "-q")
 _FLAGS = {"queue": _QUEUE_FLAGS, "queues": _QUEUE_FLAGS, "tags": ("--tag",), "archive_after": ("--after",)}
 
 Given = dict[str, Any]
+_Command = Callable[..., None]
 
 
 def _open_app(
@@ -103,10 +104,13 @@ Wanted = Annotated[Given, options_of(Filter, panel="Filter", then=_check_filter)
 Queue = Annotated[str | None, options_of(Filter, "queue", then=lambda given: given.get("queue"))]
 
 
-def command(group: typer.Typer, name: str | None = None) -> Callable[[Callable[..., None]], None]:
-    """Adds a command. A parameter of type App, or annotated with a provider, stands for the options that make it."""
+def command(group: typer.Typer | None = None, name: str | None = None) -> Callable[[_Command], _Command]:
+    """Makes a command: of the group, or else for a row of `cli.COMMANDS`.
 
-    def add(function: Callable[..., None]) -> None:
+    A parameter of type App, or annotated with a provider, stands for the options that make it.
+    """
+
+    def add(function: _Command) -> _Command:
         hints = typing.get_type_hints(function, include_extras=True)
         sources = {
             key: _open_app if hint is App else getattr(hint, "__metadata__", [None])[0] for key, hint in hints.items()
@@ -135,7 +139,7 @@ def command(group: typer.Typer, name: str | None = None) -> Callable[[Callable[.
 
         run.__signature__ = inspect.Signature([one.replace(kind=one.KEYWORD_ONLY) for one in parameters])  # type: ignore[attr-defined]
         run.__annotations__ = {one.name: one.annotation for one in parameters}
-        group.command(name)(run)
+        return group.command(name)(run) if group else run
 
     return add
 

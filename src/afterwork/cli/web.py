@@ -14,13 +14,11 @@ from typing import Annotated, Any
 from typer import Option
 
 from afterwork.app import App
-from afterwork.cli.options import command, group
+from afterwork.cli.options import command
 from afterwork.cli.output import complain, fail, say
 from afterwork.model.errors import needs_extra
 from afterwork.web import create_app
 from afterwork.web.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
-
-commands = group()
 
 LOOPBACK = "127.0.0.1"
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")]
@@ -28,14 +26,13 @@ Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 pi
 _SHUTDOWN_SECONDS = 5
 
 
-@command(commands)
+@command()
 def web(
     app: App,
     host: Annotated[str, Option(help="The address to listen on.")] = LOOPBACK,
     port: Port = 8080,
     max_lag: Annotated[str, Option(help="How far retention may be behind before /health fails.")] = "6h",
 ) -> None:
-    """Serve the dashboard, the HTTP API and metrics. Without a token in the environment, print a login link."""
     server = Server(app, host, port, max_lag=max_lag)
     app.queues.list()  # a database that is missing or not migrated is reported now, not on the first page
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from afterwork.app import App
-from afterwork.cli.options import Given, command, group, options_of
+from afterwork.cli.options import Given, command, options_of
 from afterwork.context.oplog import LEVELS
 from afterwork.model.errors import InvalidInput
 from afterwork.model.text import check_choice, check_int, for_terminal
@@ -19,15 +19,13 @@ from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import outside_encrypted_jobs
 from afterwork.worker.supervisor import MAX_PROCESSES, SUPERVISOR_VARIABLE, Supervisor
 
-commands = group()
-
 
 class _PlainText(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return for_terminal(super().format(record))
 
 
-@command(commands)
+@command()
 def worker(
     app: App,
     options: Annotated[Given, options_of(WorkerOptions, panel="Worker")],
@@ -35,7 +33,6 @@ def worker(
     reload: Annotated[bool, Option("--reload", help="Restart when the source changes. For development.")] = False,
     log_level: Annotated[str, Option(help="The lowest level that is printed.")] = "info",
 ) -> None:
-    """Run jobs, schedules and retention until SIGTERM or Ctrl-C."""
     checked, count = WorkerOptions(**options), check_int(processes, "processes", 1, MAX_PROCESSES)
     if reload and checked.drain:
         raise InvalidInput("Give --reload or --drain, not both.")
