@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct
 
+from afterwork.model.error_groups import error_group_of
 from afterwork.model.errors import InvalidInput
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import to_datetime, to_micros
@@ -53,6 +54,8 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     where: Annotated[tuple[tuple[str, _Texts], ...], _WHERE] = ()  # each path with the texts that it may have
     parent: Annotated[str | None, Key(lambda job, _: parse_id(getattr(job, "id", job)), "Enqueued by this job.")] = None
     error_contains: Annotated[str | None, Key(_error_text, "With this text in an attempt's error.")] = None
+    error_group: Annotated[str | None, Key(_error_text, "Whose last error is in this group, by its key.")] = None
+    failed_after: Annotated[int | None, Key(to_micros, "With an error at or after this date.")] = None
     created_after: Annotated[int | None, Key(to_micros, "Created at or after this date, or '2h ago'.")] = None
     created_before: Annotated[int | None, Key(to_micros, "Created before this date.")] = None
     finished_after: Annotated[int | None, Key(to_micros, "Finished at or after this date.")] = None
@@ -67,7 +70,7 @@ class Filter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def reads_contents(self) -> bool:
-        return bool(self.where or self.error_contains)
+        return bool(self.where or self.error_contains or self.error_group)
 
     def matches_labels(self, record: Record) -> bool:
         """Tests what encryption leaves readable."""
@@ -75,14 +78,21 @@ class Filter(Struct, frozen=True, omit_defaults=True):
             (self.queue in (None, record.queue) or self.queue == queue_served(record))
             and self.task in (None, record.task)
             and self.parent in (None, record.parent_id)
-            and (not self.status or record.status in self.status)
+            # As in grouping, a job that got over its error is in a group only where its status is named.
+            and (record.status in self.status if self.status else not self.error_group or record.status != "completed")
             and (not self.tag or all(tag in record.tags for tag in self.tag))
             and _within(record.created_at, self.created_after, self.created_before)
             and _within(record.finished_at, self.finished_after, self.finished_before)
+            and (
+                self.failed_after is None
+                or any(one.error and _within(one.finished_at, self.failed_after, None) for one in record.attempts)
+            )
         )
 
     def matches_contents(self, record: Record) -> bool | None:
         """Takes a record in the clear. None if its payload does not say."""
+        if self.error_group and self.error_group != error_group_of(record):
+            return False
         if self.error_contains:
             wanted = self.error_contains.casefold()
             if not any(wanted in (attempt.error or "").casefold() for attempt in record.attempts):
@@ -99,7 +109,7 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     def outline(self) -> dict[str, Any]:
         """The filter without the values searched for, which the journal must never hold."""
         keys = self.as_keys()
-        hidden = {name: "(not kept)" for name in ("tag", "error_contains") if name in keys}
+        hidden = {name: "(not kept)" for name in ("tag", "error_contains", "error_group") if name in keys}
         return keys | hidden | ({"where": list(keys["where"])} if self.where else {})
 
 

@@ -188,7 +188,8 @@ def _has_many(tx: Tx, table: Table, wanted: Filter) -> bool:
     """Whether a table's other index would give so many rows that sorting them for every page is quadratic."""
     if not (wanted.queue if table is finished else wanted.status):
         return True
-    indexed = replace(wanted, task=None, tag=(), where=(), error_contains=None, created_after=None, created_before=None)
+    ended = {"finished_after": wanted.finished_after, "finished_before": wanted.finished_before}
+    indexed = replace(Filter(queue=wanted.queue, status=wanted.status), **ended)
     query = select(literal(1)).select_from(table).where(*_row_conditions(tx, table, indexed, not wanted.queue, False))
     return bool(tx.rows(query.limit(1).offset(_FEW_ROWS)))
 

@@ -56,9 +56,8 @@ class Guard:
 
     def holds_as_finished(self, record: Record) -> bool:
         """Whether a hold covers the job by how or when it ended, which running it again would change."""
-        return any(
-            (hold.status or hold.finished_before is not None) and self._covers(hold, record) for hold in self._holds
-        )
+        holds = [hold for hold in self._holds if hold.status or hold.error_group or hold.finished_before is not None]
+        return any(self._covers(hold, record) for hold in holds)
 
     def cleared(self, segments: Sequence[Segment]) -> dict[str, Segment]:
         """The segments, by id, of which the catalog alone shows that every job may go."""

@@ -1,6 +1,5 @@
 """Counts matching jobs, in all or by group."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ from msgspec.structs import replace
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.query.search import Search
+from afterwork.model.error_groups import ENCRYPTED, OTHER, error_group_of
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
 from afterwork.model.ids import as_uuid
@@ -23,8 +23,6 @@ from afterwork.store.tables import State
 from afterwork.store.transaction import Tx
 
 _MOST_GROUPS = 10_000
-# Ids and long numbers differ from job to job. Short numbers, such as HTTP statuses, tell errors apart.
-_VARYING = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-f]+|[0-9a-f]{16,}|[0-9]{4,}", re.I)
 
 
 def count(context: ArchiveContext, wanted: Filter, keyring: Keyring) -> int:
@@ -46,7 +44,7 @@ def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str) ->
     found: dict[str, tuple[int, int, int, str]] = {}
     for record, _, _ in search:
         if (key := key_of(record)) is not None:
-            key = key if key in found or len(found) < _MOST_GROUPS else "(other)"
+            key = key if key in found or len(found) < _MOST_GROUPS else OTHER
             at = record.finished_at or record.created_at
             total, first, last, _ = found.get(key, (0, at, at, ""))
             found[key] = total + 1, min(first, at), max(last, at), record.id
@@ -59,12 +57,9 @@ def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str) ->
 
 
 def _error_kind(record: Record, keyring: Keyring) -> str | None:
-    if not any(attempt.error for attempt in record.attempts):
-        return "(redacted)" if record.redacted else None
     with suppress(MissingKey):
-        error = next(one.error for one in reversed(keyring.decrypt(record).attempts) if one.error)
-        return _VARYING.sub("#", error.partition("\n")[0][:200])
-    return "(encrypted)"
+        return error_group_of(keyring.decrypt(record) if any(one.error for one in record.attempts) else record)
+    return ENCRYPTED
 
 
 def _count_without_reading(tx: Tx, wanted: Filter) -> int:

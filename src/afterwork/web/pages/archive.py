@@ -1,19 +1,16 @@
-"""The archive with its tiers, and legal holds."""
+"""The archive with its tiers."""
 
 from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
-from starlette.datastructures import QueryParams
 
 from afterwork.archive.retention.explain import policy_in_words
 from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
 from afterwork.model.job import LOCAL
 from afterwork.model.results import ArchiveStats, Lag, Usage
-from afterwork.web.bodies import FilterQuery
-from afterwork.web.pages.forms import Asked, Form, read
-from afterwork.web.pages.rendering import go_to, render
-from afterwork.web.site import Caller, Core, site_of
+from afterwork.web.pages.rendering import render
+from afterwork.web.site import Core, site_of
 
 routes = APIRouter()
 
@@ -54,25 +51,6 @@ def archive_page(request: Request, app: Core) -> Response:
         holds=len(app.holds.list()),
         entries=app.archive.history(limit=_LATEST_OPERATIONS),
     )
-
-
-@routes.get("/holds")
-def holds_page(request: Request, app: Core) -> Response:
-    return render(request, "holds", holds=app.holds.list(), floors=app.archive.floors())
-
-
-@routes.post("/holds")
-def add_hold(request: Request, app: Core, user: Caller, asked: Asked, form: Form) -> Response:
-    """The filter comes from the search in the URL, or from the form."""
-    parts = QueryParams([*asked.multi_items(), *(item for item in form.multi_items() if item[0] != "reason")])
-    hold = app.holds.add(reason=form.get("reason", ""), by=user.name, **read(FilterQuery, parts).as_keys())
-    return go_to(request, "/holds", "The hold is in force." if hold.filter else "The hold covers every job.")
-
-
-@routes.post("/holds/{hold_id}/release")
-def release_hold(request: Request, app: Core, user: Caller, hold_id: str) -> Response:
-    app.holds.release(hold_id, by=user.name)
-    return go_to(request, "/holds", "Released. Its jobs can be deleted again.")
 
 
 def _stages(tiers: dict[str, TierSettings], stats: ArchiveStats, lags: list[Lag]) -> list[Stage]:

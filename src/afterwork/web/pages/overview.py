@@ -4,9 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
 from afterwork.model.results import QueueInfo
-from afterwork.web import bodies
 from afterwork.web.pages.charts import RANGES, Chart, chart_of
-from afterwork.web.pages.forms import Form, read
+from afterwork.web.pages.forms import Form
 from afterwork.web.pages.rendering import go_to, render
 from afterwork.web.site import Caller, Core, site_of
 
@@ -52,15 +51,6 @@ def pause(request: Request, app: Core, user: Caller, form: Form) -> Response:
 def resume(request: Request, app: Core, user: Caller, form: Form) -> Response:
     app.queues.resume(form.get("queue", ""), by=user.name)
     return go_to(request, "/queues", f"Resumed {form['queue']}.")
-
-
-@routes.post("/queues/limits")
-def limit(request: Request, app: Core, user: Caller, queue: str, form: Form) -> Response:
-    # A field that was left as it is must not turn a configured limit into an operator's.
-    shown = app.queues.get(queue)
-    if changed := {name: value for name, value in read(bodies.Limits, form) if value != getattr(shown, name)}:
-        app.queues.limit(queue, by=user.name, **changed)
-    return go_to(request, "/queues", f"Saved the limits of {queue}.")
 
 
 def _with_idle(app: App, busy: list[QueueInfo]) -> list[QueueInfo]:
