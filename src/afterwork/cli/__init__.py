@@ -18,6 +18,8 @@ COMMANDS = {
     ),
     "move": ("operations:move", "Move the whole queue to another database. If interrupted, run it again."),
     "status": ("operations:status", "Show queues, workers and retention. Exits with 1 if unhealthy."),
+    "tasks": ("monitoring:tasks", "Show each task's throughput, failure rate and durations."),
+    "workers": ("monitoring:workers", "List the live workers, and those that were lost in the last day."),
     "logs": ("operations:logs", "Show operational logs, newest first. What a task logs is in `jobs show`."),
     "queues": ("operations:queues", "List, pause, resume and limit queues."),
     "schedules": ("operations:schedules", "List, inspect and cancel recurring schedules."),

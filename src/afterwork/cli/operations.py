@@ -75,8 +75,10 @@ def status(
     if format == "table":
         table(_QUEUE_COLUMNS, map(astuple, found.queues)) if found.queues else say("No unfinished jobs.")
         say()
-        rows = [(w.name, w.role, w.queues or "all", w.running, w.concurrency, w.seen_at) for w in found.workers]
-        table(("worker", "role", "queues", "running", "concurrency", "seen_at"), rows) if rows else say(
+        rows = [
+            (w.name, w.state, w.role, w.queues or "all", w.running, w.concurrency, w.seen_at) for w in found.workers
+        ]
+        table(("worker", "state", "role", "queues", "running", "concurrency", "seen_at"), rows) if rows else say(
             "No live workers."
         )
         say()
@@ -97,10 +99,14 @@ def logs(
     source: Annotated[str | None, Option(help="job, worker, schedule, database, archive or api.")] = None,
     job: Annotated[str | None, Option(help="Only about this job.")] = None,
     since: Annotated[str | None, Option(help="From this date, such as '2h ago'.")] = None,
+    until: Annotated[str | None, Option(help="Before this date.")] = None,
+    contains: Annotated[str | None, Option(help="With this text.")] = None,
     limit: Annotated[int, Option(min=0, help="At most this many.")] = TABLE_LIMIT,
     format: RowsFormat = TABLE,
 ) -> None:
-    entries = app.monitor.logs(level=level, source=source, job_id=job, since=since, limit=limit)
+    entries = app.monitor.logs(
+        level=level, source=source, job_id=job, since=since, until=until, contains=contains, limit=limit
+    )
     columns = ("at", "level", "source", "message")
     listing(format, entries, (*columns, "job_id"), in_table=columns, empty="No logs.")
 

@@ -44,6 +44,9 @@ class Outcome(StrEnum):
         return repr(self.value)
 
 
+FAILURES = (Outcome.FAILED, Outcome.TIMED_OUT, Outcome.LOST)
+
+
 class Reason(StrEnum):
     AUTOMATIC = "automatic"
     MANUAL = "manual"

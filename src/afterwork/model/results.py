@@ -242,6 +242,7 @@ class LogEntry:
     source: str
     message: str
     job_id: UUID | None
+    id: UUID
 
 
 @dataclass
@@ -269,6 +270,26 @@ class WorkerInfo:
     schema_version: int = 1
     tasks: list[str] = field(default_factory=list)
     key_ids: list[str] = field(default_factory=list)
+    # A silent worker has missed two check-ins. A lost one has let its lease lapse, and did not check out.
+    state: Literal["alive", "silent", "lost"] = "alive"
+    # The jobs that a silent or lost worker held, and the ids of the first 50.
+    jobs_left: int = 0
+    job_ids: list[UUID] = field(default_factory=list)
+
+
+@dataclass
+class TierState:
+    name: str
+    state: Literal["up", "down", "unknown"]  # unknown where this process is not set up to ask
+    problem: str | None
+
+
+@dataclass
+class LastVerification:
+    at: datetime
+    jobs: int
+    problems: int
+    first_problem: str | None
 
 
 @dataclass
@@ -301,6 +322,23 @@ class SystemStatus:
     last_pass: LastPass | None
     # By queue and then "delete" or "redact": the jobs that holds keep past that deadline, as the last pass counted.
     held_past_deadline: dict[str, dict[str, int]] = field(default_factory=dict)
+    lost_workers: list[WorkerInfo] = field(default_factory=list)  # in the last day, the latest first
+    tiers: list[TierState] = field(default_factory=list)
+    last_verification: LastVerification | None = None
+
+
+@dataclass
+class TaskStats:
+    """The attempts of one task that have ended since an instant."""
+
+    task: str
+    since: datetime
+    completed: int
+    failed: int  # also those that timed out or were lost
+    per_minute: float  # completed or failed
+    failure_rate: float  # from 0 to 1
+    p50_seconds: float | None
+    p95_seconds: float | None
 
 
 @dataclass

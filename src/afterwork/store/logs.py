@@ -19,13 +19,33 @@ def add(tx: Tx, rows: Sequence[Row]) -> None:
     tx.insert(logs, _COLUMNS, rows)
 
 
-def latest(
-    tx: Tx, *, level: int, source: str | None, job_id: str | None, since: int | None, limit: int | None
+def find(
+    tx: Tx,
+    *,
+    level: int,
+    source: str | None,
+    job_id: str | None,
+    since: int | None,
+    until: int | None,
+    contains: str | None,
+    after: str | None,
+    newest_first: bool,
+    limit: int,
 ) -> list[LogEntry]:
-    query = select(logs).where(logs.c.level >= level).order_by(logs.c.at.desc(), logs.c.id.desc()).limit(limit)
+    query = select(logs).where(logs.c.level >= level).limit(limit)
+    query = query.order_by(*[column.desc() if newest_first else column for column in (logs.c.at, logs.c.id)])
     query = query.where(logs.c.source == source) if source else query
     query = query.where(logs.c.job_id == job_id) if job_id else query
     query = query if since is None else query.where(logs.c.at >= since)
+    query = query if until is None else query.where(logs.c.at < until)
+    query = query.where(logs.c.message.icontains(contains, autoescape=True)) if contains else query
+    if after:
+        # A line that is gone was pruned, so it was older than all that are left.
+        at = tx.scalar(select(logs.c.at).where(logs.c.id == after)) or 0
+        if newest_first:
+            query = query.where(logs.c.at <= at, (logs.c.at < at) | (logs.c.id < after))
+        else:
+            query = query.where(logs.c.at >= at, (logs.c.at > at) | (logs.c.id > after))
     return [
         LogEntry(
             to_datetime(row.at),
@@ -33,6 +53,7 @@ def latest(
             row.source,
             row.message,
             row.job_id and UUID(row.job_id),
+            UUID(row.id),
         )
         for row in tx.rows(query)
     ]

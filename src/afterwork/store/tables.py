@@ -176,3 +176,13 @@ activity = _table(
     _key("bucket", SmallInteger),
     *_columns(attempts=BigInteger, micros=BigInteger),
 )
+
+task_activity = _table(
+    "task_activity",
+    _key("width", SmallInteger),
+    _key("minute", BigInteger),
+    _key("task", NAME),
+    _key("outcome", WORD),
+    _key("bucket", SmallInteger),
+    *_columns(attempts=BigInteger, micros=BigInteger),
+)

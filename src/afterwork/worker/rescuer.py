@@ -8,7 +8,7 @@ from afterwork.model.errors import DatabaseError
 from afterwork.model.job import Outcome
 from afterwork.model.record import AttemptRecord, Record
 from afterwork.queue.lifecycle import Release, add_attempt, end_claims_in
-from afterwork.store import activity, claims
+from afterwork.store import activity, claims, workers
 from afterwork.store.claims import Lapsed
 from afterwork.store.transaction import Tx
 from afterwork.worker.attempts import STOPPED
@@ -67,6 +67,7 @@ class Rescuer:
             end_claims_in(tx, batch, now)
             tally.count(release.record for release in batch)
             activity.add(tx, tally, now)
+            workers.note_rescued(tx, (release.record for release in batch))
             context.log.add_in(tx, "job", [_log_line(release.record) for release in batch])
         return len(batch)
 

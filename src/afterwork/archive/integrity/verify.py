@@ -1,6 +1,9 @@
 """Checks the ledger, the database and the tiers against each other, and every segment against its header."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format import codec
@@ -10,13 +13,14 @@ from afterwork.archive.integrity.doubles import doubles_of
 from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.retention.index import value_bloom_for
 from afterwork.model.checkpoint import Checkpoint
-from afterwork.model.errors import SegmentDamaged, TierUnavailable, UnsupportedFormat, VerificationFailed
+from afterwork.model.errors import DatabaseError, SegmentDamaged, TierUnavailable, UnsupportedFormat, VerificationFailed
 from afterwork.model.ledger import listed
 from afterwork.model.record import id_of_line, lines_of
-from afterwork.model.results import OnProgress, VerifyResult
+from afterwork.model.results import LastVerification, OnProgress, VerifyResult
 from afterwork.model.segment import Segment
 from afterwork.model.signing import PublicKey
-from afterwork.store import catalog, journal
+from afterwork.store import catalog, journal, meta
+from afterwork.store.transaction import Tx
 
 
 def verify(
@@ -49,9 +53,21 @@ def verify(
                 result.problems += [] if tier.name in down else audit.in_tier(context, tier)
             except TierUnavailable as error:
                 result.problems.append(str(error))
+        _remember(context, result)
     elif checkpoint or keys:
         context.db.require_queue("be held against a checkpoint or a key")
     return result
+
+
+def last_verification(tx: Tx) -> LastVerification | None:
+    stored = meta.get(tx, "last_verification")
+    return msgspec.json.decode(stored, type=LastVerification) if stored else None
+
+
+def _remember(context: ArchiveContext, result: VerifyResult) -> None:
+    last = LastVerification(context.clock.now(), result.jobs, len(result.problems), next(iter(result.problems), None))
+    with suppress(DatabaseError):  # an auditor may only be allowed to read
+        context.db.write(lambda tx: meta.put(tx, "last_verification", msgspec.json.encode(last).decode()))
 
 
 def _check_ledger(

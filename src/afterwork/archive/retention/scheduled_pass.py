@@ -23,10 +23,10 @@ from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
 from afterwork.model.errors import AfterworkError, DatabaseUnavailable, OutOfStep, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
-from afterwork.model.instants import DAY, span, to_datetime
+from afterwork.model.instants import span, to_datetime
 from afterwork.model.results import LastPass, PassResult
 from afterwork.model.segment import Segment
-from afterwork.store import activity, catalog, finished, logs, meta, unique_keys
+from afterwork.store import activity, catalog, finished, logs, meta, unique_keys, workers
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -34,7 +34,6 @@ WORKERS = "worker_pool"  # who the journal names for a pass that no person asked
 REASON = "automatic"
 
 _LOG_BATCH = 5000
-_ACTIVITY_KEPT = 8 * DAY
 
 
 def run_pass(context: ArchiveContext, by: str, should_stop: Callable[[], bool] = lambda: False) -> PassResult:
@@ -249,7 +248,8 @@ class _Pass:
 
     def _prune(self) -> None:
         database, kept = self._context.db, self._context.settings.passes.log_retention
-        database.write(lambda tx: activity.prune(tx, self._now - _ACTIVITY_KEPT))
+        database.write(lambda tx: activity.prune(tx, self._now))
+        database.write(workers.prune)
         unique_keys.prune(database)
         while kept is not None and not self._should_stop():
             deleted = database.write(lambda tx: logs.delete_some(tx, self._now - span(kept), _LOG_BATCH))

@@ -59,6 +59,10 @@ _LEDGER_COLUMNS = (
 _LEDGER_TABLES = {
     "ledger": ("number", "number:bigint entry:bytes signature:name?"),
     "ledger_copies": ("name", "name:name content:bytes"),
+    "task_activity": (
+        "width, minute, task, outcome, bucket",
+        "width:smallint minute:bigint task:name outcome:word bucket:smallint attempts:bigint micros:bigint",
+    ),
 }
 
 

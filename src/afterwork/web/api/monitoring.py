@@ -9,7 +9,7 @@ from prometheus_client.exposition import choose_encoder
 
 from afterwork.contrib.prometheus import AfterworkCollector
 from afterwork.model.errors import AfterworkError
-from afterwork.model.results import ActivityPoint, LogEntry, SystemStatus
+from afterwork.model.results import ActivityPoint, LogEntry, SystemStatus, TaskStats, WorkerInfo
 from afterwork.web.api.routing import Items, Limit, router
 from afterwork.web.operations import Progress
 from afterwork.web.replies import Json
@@ -37,6 +37,18 @@ def read_activity(app: Core, last: str = "1h", step: str = "1m", queue: str | No
     return Json(Items(app.monitor.activity(last, step, queue)))
 
 
+@routes.get("/api/tasks", response_model=Items[TaskStats])
+def list_tasks(app: Core, last: str = "1h") -> Json:
+    """Each task's throughput, failure rate and durations, for up to eight days."""
+    return Json(Items(app.monitor.tasks(last)))
+
+
+@routes.get("/api/workers", response_model=Items[WorkerInfo])
+def list_workers(app: Core) -> Json:
+    """The workers that are alive, then those that were lost in the last day."""
+    return Json(Items(app.monitor.workers()))
+
+
 @routes.get("/api/logs", response_model=Items[LogEntry])
 def read_logs(
     app: Core,
@@ -44,10 +56,25 @@ def read_logs(
     source: str | None = None,
     job_id: str | None = None,
     since: str | None = None,
+    until: str | None = None,
+    contains: str | None = None,
+    after: str | None = None,
+    newest_first: bool = True,
     limit: Limit = 100,
 ) -> Json:
-    """Operational logs from this level up, newest first."""
-    return Json(Items(app.monitor.logs(level=level, source=source, job_id=job_id, since=since, limit=limit)))
+    """Operational logs from this level up. `after` is the id of the last line of the page before."""
+    entries = app.monitor.logs(
+        level=level,
+        source=source,
+        job_id=job_id,
+        since=since,
+        until=until,
+        contains=contains,
+        after=after,
+        newest_first=newest_first,
+        limit=limit,
+    )
+    return Json(Items(entries))
 
 
 @routes.get("/api/operations", response_model=Items[Progress])

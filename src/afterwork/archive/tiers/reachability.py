@@ -1,0 +1,61 @@
+"""Asks each tier whether it is there, without waiting long for one that hangs."""
+
+import threading
+import time
+
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.tiers.base import Tier
+from afterwork.archive.tiers.custody import known_tiers
+from afterwork.model.errors import AfterworkError
+from afterwork.model.job import LOCAL
+from afterwork.model.results import TierState
+
+# Seconds. A bucket's own timeouts add up to minutes.
+PATIENCE = 5.0
+
+
+class _Probe(threading.Thread):
+    def __init__(self, tier: Tier, known_as: str | None) -> None:
+        super().__init__(name="afterwork-tier-probe", daemon=True)
+        self.tier, self._known_as, self._deadline = tier, known_as, time.monotonic() + PATIENCE
+        self._problem: str | None = f"Tier {tier.name} has not answered within {PATIENCE:g}s."
+        self.start()
+
+    def run(self) -> None:
+        try:
+            is_known = self._known_as in (self.tier.identify(), None)
+            self._problem = None if is_known else f"Tier {self.tier.name} is not the one that this database knows."
+        except AfterworkError as error:
+            self._problem = str(error)
+
+    def state(self) -> TierState:
+        self.join(max(0, self._deadline - time.monotonic()))
+        problem = self._problem
+        return TierState(self.tier.name, "down" if problem else "up", problem)
+
+
+class Reachability:
+    """A tier that hangs is asked by one thread, and holds up only the first callers."""
+
+    def __init__(self, context: ArchiveContext) -> None:
+        self._context = context
+        self._probes: dict[str, _Probe] = {}
+        self._lock = threading.Lock()
+
+    def check(self) -> list[TierState]:
+        """Of the tiers beyond the queue's own database, as this process reaches them."""
+        names = [name for name in self._context.settings.tiers if name != LOCAL]
+        known = {name: one.identity for name, one in self._context.db.read(known_tiers).items()} if names else {}
+        asked = [self._ask(name, known.get(name)) for name in names]
+        return [one.state() if isinstance(one, _Probe) else one for one in asked]
+
+    def _ask(self, name: str, known_as: str | None) -> _Probe | TierState:
+        try:
+            tier = self._context.tiers[name]
+        except AfterworkError as error:  # such as a URL in a variable that only the workers have
+            return TierState(name, "unknown", str(error))
+        with self._lock:
+            probe = self._probes.get(name)
+            if not (probe and probe.tier is tier and probe.is_alive()):
+                probe = self._probes[name] = _Probe(tier, known_as)
+            return probe
