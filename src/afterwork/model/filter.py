@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from afterwork.model.error_groups import error_group_of
 from afterwork.model.errors import InvalidInput
-from afterwork.model.ids import parse_id
+from afterwork.model.ids import id_of
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.job import Status
 from afterwork.model.keys import Key, keys_of, parse_keys
@@ -52,7 +52,10 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     status: Annotated[_Texts, Key(_statuses, "With this status, or any of several.", takes=list[str])] = ()
     tag: Annotated[_Texts, _TAG] = ()
     where: Annotated[tuple[tuple[str, _Texts], ...], _WHERE] = ()  # each path with the texts that it may have
-    parent: Annotated[str | None, Key(lambda job, _: parse_id(getattr(job, "id", job)), "Enqueued by this job.")] = None
+    parent: Annotated[str | None, Key(lambda job, _: id_of(job), "Enqueued by this job.")] = None
+    batch: Annotated[str | None, Key(id_of, "A member of this batch.")] = None
+    depends_on: Annotated[str | None, Key(lambda job, _: id_of(job), "Enqueued after this job or batch.")] = None
+    approved_by: Annotated[str | None, Key(check_name, "Approved by this person.")] = None
     error_contains: Annotated[str | None, Key(_error_text, "With this text in an attempt's error.")] = None
     error_group: Annotated[str | None, Key(_error_text, "Whose last error is in this group, by its key.")] = None
     failed_after: Annotated[int | None, Key(to_micros, "With an error at or after this date.")] = None
@@ -72,12 +75,20 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     def reads_contents(self) -> bool:
         return bool(self.where or self.error_contains or self.error_group)
 
+    @property
+    def links(self) -> list[str]:
+        """The ids and the name by which a job must be tied to others."""
+        return [*filter(None, (self.parent, self.batch, self.depends_on, self.approved_by))]
+
     def matches_labels(self, record: Record) -> bool:
         """Tests what encryption leaves readable."""
         return (
             (self.queue in (None, record.queue) or self.queue == queue_served(record))
             and self.task in (None, record.task)
             and self.parent in (None, record.parent_id)
+            and self.batch in (None, record.batch_id)
+            and self.depends_on in (None, *record.depends_on)
+            and self.approved_by in (None, record.approved_by)
             # As in grouping, a job that got over its error is in a group only where its status is named.
             and (record.status in self.status if self.status else not self.error_group or record.status != "completed")
             and (not self.tag or all(tag in record.tags for tag in self.tag))

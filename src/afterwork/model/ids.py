@@ -51,6 +51,11 @@ def parse_id(value: object, kind: str = "job") -> str:
         raise InvalidInput(f"{value!r:.60} is not a {kind} id; an id is a UUID.") from None
 
 
+def id_of(thing: object, kind: str = "job") -> str:
+    """Takes a job or a batch, or its id."""
+    return parse_id(getattr(thing, "id", thing), kind)
+
+
 def derived_id(created_at: int, seed: str) -> str:
     """A UUIDv7 that is the same each time, for a job that another system named."""
     random_bits = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:10])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 LOCAL = "local"
@@ -84,6 +84,20 @@ class Archived:
     compressed: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """One thing that keeps a pending job from starting."""
+
+    kind: Literal["job", "batch", "approval", "key"]
+    id: UUID | None = None  # of the job or batch
+    outcome: str | None = None  # if that has ended without completing; "deleted" if it is no longer known how
+    key: str | None = None
+
+    def __str__(self) -> str:
+        what = {"approval": "approval", "key": f"its turn in key {self.key}"}.get(self.kind, f"{self.kind} {self.id}")
+        return f"{what} ({self.outcome})" if self.outcome else what
+
+
 @dataclass
 class JobSummary:
     """One flat row for a listing, without the payload."""
@@ -126,6 +140,14 @@ class Job:
     redacted: bool = False
     archived: Archived | None = field(default=None, compare=False)
     parent_id: UUID | None = None  # the job that enqueued this one
+    batch_id: UUID | None = None
+    depends_on: list[UUID] = field(default_factory=list)  # the jobs and batches given as `after`
+    starts_when: str = "completed"
+    needs_approval: bool = False
+    approved_by: str | None = None
+    approved_at: datetime | None = None
+    limit_key: str | None = None
+    waiting_for: list[Wait] = field(default_factory=list)
 
     @property
     def error(self) -> str | None:

@@ -36,7 +36,7 @@ class Needles(NamedTuple):
 def needles_for(wanted: Filter) -> list[Needles]:
     """The most telling come first."""
     erred = wanted.error_contains or wanted.error_group not in (None, REDACTED) or wanted.failed_after is not None
-    labels = [*wanted.tag, *filter(None, (wanted.task, wanted.parent)), *(["error"] if erred else [])]
+    labels = [*wanted.tag, *filter(None, (wanted.task, *wanted.links)), *(["error"] if erred else [])]
     found = [(len(label), _exactly(label)) for label in labels]
     found += [(min(map(len, texts)), _in_any_spelling(texts)) for _, texts in wanted.where if all(texts)]
     return [one for _, one in sorted(found, key=lambda pair: -pair[0]) if len(one.literals) <= _MOST_LITERALS]

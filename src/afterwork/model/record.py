@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from afterwork.model.ids import as_uuid
+from afterwork.model.ids import as_uuid, as_uuids
 from afterwork.model.instants import to_datetime
-from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Status
+from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Status, Wait
 from afterwork.model.unknown_fields import decode_keeping, encode_keeping
 
 NULL = Raw(b"null")
@@ -69,10 +69,25 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     redacted: bool = False
     schedule: Raw = NULL  # the definition, where the record is that of a terminated schedule
     parent_id: str | None = None
+    batch_id: str | None = None
+    depends_on: tuple[str, ...] = ()  # jobs and batches
+    starts_when: str = "completed"
+    needs_approval: bool = False
+    approved_by: str | None = None
+    approved_at: int | None = None
+    limit_key: str | None = None
+    ordered: bool = False
     # Only where they differ from the segment's header.
     archived_at: int | None = None
     archived_by: str | None = None
     extra: str | None = None  # see unknown_fields
+    # Never stored: the first is added by a reader, and the second is used up by the enqueue.
+    waiting_for: tuple[Wait, ...] = ()
+    debounce: int = 0
+
+    @property
+    def lacks_approval(self) -> bool:
+        return self.needs_approval and self.approved_by is None
 
 
 _encode = msgspec.json.Encoder().encode
@@ -113,7 +128,7 @@ def redact(record: Record, keep_tags: Iterable[str] = ()) -> Record:
     attempts = tuple(AttemptRecord(a.number, a.worker, a.started_at, a.finished_at, a.outcome) for a in record.attempts)
     kinds = tuple(f"{kind}:" for kind in keep_tags)
     tags = tuple(tag for tag in record.tags if f"{tag}:".startswith(kinds))
-    blank: dict[str, Any] = dict.fromkeys(["unique_key", "key_id", "trace", "replay", "extra"])
+    blank: dict[str, Any] = dict.fromkeys(["unique_key", "limit_key", "key_id", "trace", "replay", "extra"])
     return msgspec.structs.replace(
         record, payload=Raw(b"{}"), result=NULL, attempts=attempts, tags=tags, redacted=True, **blank
     )
@@ -144,6 +159,14 @@ def to_job(record: Record, archived: Archived | None = None, *, encrypted: bool 
         record.redacted,
         archived,
         as_uuid(record.parent_id) if record.parent_id else None,
+        as_uuid(record.batch_id) if record.batch_id else None,
+        as_uuids([*record.depends_on]) if record.depends_on else [],
+        record.starts_when,
+        record.needs_approval,
+        record.approved_by,
+        to_datetime(record.approved_at),
+        record.limit_key,
+        list(record.waiting_for),
     )
 
 

@@ -90,6 +90,8 @@ class Parser:
         if record.unique_key is not None:
             check_name(record.unique_key, "unique_key", 1000)
         record.parent_id = record.parent_id and parse_id(record.parent_id)
+        record.batch_id = record.batch_id and parse_id(record.batch_id, "batch")
+        record.depends_on = tuple(map(parse_id, record.depends_on))
         if record.key_id is not None:
             check_name(record.key_id, "key_id", 32)
         for attempt in record.attempts:

@@ -32,7 +32,7 @@ def tag_bloom(tags: Collection[str]) -> bytes:
 
 
 def probes_for(wanted: Filter) -> Probes:
-    tags = _probes([tag.encode() for tag in wanted.tag], TAG_PROBES)
+    tags = _probes([tag.encode() for tag in (*wanted.tag, *wanted.links)], TAG_PROBES)
     spellings = [{*texts, *map(misread, texts), *filter(None, map(plain_number, texts))} for _, texts in wanted.where]
     return Probes(tags, [[*map(_value_probes, sorted(texts))] for texts in spellings])
 

@@ -41,6 +41,14 @@ COLUMNS = {
     "schedule": "json",
     "afterwork_format": "int",
     "parent_id": "text",
+    "batch_id": "text",
+    "depends_on": "texts",
+    "starts_when": "text",
+    "needs_approval": "bool",
+    "approved_by": "text",
+    "approved_at": "time",
+    "limit_key": "text",
+    "ordered": "bool",
     "extra": "json",
 }
 _SAME_IN_RECORD = [name for name, kind in COLUMNS.items() if name in Record.__struct_fields__ and kind != "json"]

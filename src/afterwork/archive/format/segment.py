@@ -46,6 +46,10 @@ class _Labels(Struct, gc=False):
     tags: tuple[str, ...] = ()
     key_id: str | None = None
     redacted: bool = False
+    parent_id: str | None = None
+    batch_id: str | None = None
+    depends_on: tuple[str, ...] = ()
+    approved_by: str | None = None
 
 
 _decode_labels = msgspec.json.Decoder(_Labels).decode_lines
@@ -108,9 +112,13 @@ def index_for(header: Segment, plain: bytes) -> SegmentIndex:
 
 
 def _index(header: Segment, labels: list[_Labels]) -> SegmentIndex:
+    tags = {tag for label in labels for tag in label.tags}
+    # What ties a job to others is found as its tags are.
+    for one in [one for one in labels if one.parent_id or one.batch_id or one.depends_on or one.approved_by]:
+        tags.update(one.depends_on, filter(None, (one.parent_id, one.batch_id, one.approved_by)))
     return SegmentIndex(
         locators_for(header.id, [label.id for label in labels]),
-        tag_bloom({tag for label in labels for tag in label.tags}),
+        tag_bloom(tags),
     )
 
 
