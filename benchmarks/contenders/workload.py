@@ -9,64 +9,8 @@ import sys
 import threading
 import time
 
-WORDS = [
-    "order",
-    "invoice",
-    "refund",
-    "parcel",
-    "account",
-    "address",
-    "payment",
-    "reminder",
-    "monthly",
-    "export",
-    "customer",
-    "shipped",
-    "delayed",
-    "confirm",
-    "renew",
-    "cancel",
-    "trial",
-    "upgrade",
-    "report",
-    "weekly",
-    "summary",
-    "salary",
-    "bonus",
-    "holiday",
-    "contract",
-    "urgent",
-    "please",
-    "review",
-    "attached",
-    "thanks",
-    "received",
-    "pending",
-    "approved",
-    "rejected",
-    "warehouse",
-    "supplier",
-    "discount",
-    "voucher",
-]
-NAMES = [
-    "ada",
-    "grace",
-    "alan",
-    "edsger",
-    "barbara",
-    "donald",
-    "linus",
-    "guido",
-    "margaret",
-    "dennis",
-    "ken",
-    "radia",
-    "tim",
-    "hedy",
-    "john",
-    "frances",
-]
+from vocabulary import Writer
+
 KINDS = ("email.send", "webhook.deliver", "invoice.create", "salary.pay", "report.build")
 
 LATENCY_JOBS = 200
@@ -74,20 +18,57 @@ LATENCY_JOBS = 200
 
 def payloads(count, seed=0):
     """JSON objects of about 200 bytes, each with its own random numbers, reference and words."""
-    pick = random.Random(seed)
+    write = Writer(seed)
     made = [
         {
-            "kind": pick.choice(KINDS),
-            "customer": pick.randrange(1_000_000),
-            "email": f"{pick.choice(NAMES)}.{pick.choice(NAMES)}{pick.randrange(1000)}@example.com",
-            "reference": f"{pick.getrandbits(64):016x}",
-            "cents": pick.randrange(100_000),
-            "note": " ".join(pick.choices(WORDS, k=pick.randint(4, 12))),
+            "kind": write.choice(KINDS),
+            "customer": write.below(1_000_000),
+            "email": write.email(write.name()),
+            "reference": write.reference(),
+            "cents": write.below(100_000),
+            "note": write.words(4, 12),
         }
         for _ in range(count)
     ]
     gc.freeze()
     return made
+
+
+def orders(count, seed=0):
+    """JSON objects of 20 to 40 values and about 630 bytes: a person, an address and a list of items."""
+    write = Writer(seed)
+    return [_order(write) for _ in range(count)]
+
+
+def _order(write):
+    name = write.name()
+    return {
+        "reference": write.reference(),
+        "customer": {
+            "id": write.below(1_000_000),
+            "name": name,
+            "email": write.email(name),
+            "phone": f"+44 7{write.below(10**9):09}",
+        },
+        "address": write.address(),
+        "items": [
+            {
+                "sku": f"SKU-{write.below(200_000):06}",
+                "title": write.words(2, 4),
+                "quantity": 1 + write.below(5),
+                "price": write.below(20_000) / 100,
+            }
+            for _ in range(1 + write.below(6))
+        ],
+        "currency": write.choice(("EUR", "GBP", "USD")),
+        "gift": write.random() < 0.1,
+        "note": write.words(0, 10),
+        # Rare by design, for searches: one job in 10,000 has each branch, and one in 1,100 each campaign.
+        "branch": f"B{write.below(10_000)}",
+        "campaign": f"C{write.below(1100)}",
+        "channel": write.choice(("web", "app", "phone", "shop")),
+        "language": write.choice(("en", "de", "fr", "es", "nl")),
+    }
 
 
 class Finish:
