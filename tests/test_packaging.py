@@ -11,6 +11,7 @@ EXTRAS = (
     "psycopg",
     "pymysql",
     "pyarrow",
+    "duckdb",
     "cryptography",
     "fastapi",
     "uvicorn",
@@ -37,11 +38,13 @@ def test_the_wheel_has_every_file_and_needs_no_extra():
         )
 
     assert f"{os.getcwd()}/site/afterwork" in afterwork("demo --jobs 2000").stdout
+    Path("made.db").touch()
     for extra, line in {
         "postgres": "status -u postgres://127.0.0.1/x",
         "mysql": "status -u mysql://127.0.0.1/x",
         "parquet": "jobs export x.parquet -u sqlite:///x.db",
         "encryption": "keys new",
+        "sql": "sql SELECT -u sqlite:///made.db",
         "web": "web -u sqlite:///x.db",
     }.items():
         run = afterwork(line)

@@ -5,10 +5,10 @@ import builtins
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from afterwork.archive.query.search import Search, in_batches
 from afterwork.context import actor
 from afterwork.model.async_wrappers import iterate_on_a_thread, to_async
 from afterwork.model.durations import Duration, parse_duration, parse_rate
-from afterwork.model.errors import ConfigError, Conflict, InvalidInput, JobFailed, unknown_name
+from afterwork.model.errors import ConfigError, Conflict, InvalidInput, JobFailed, needs_extra, unknown_name
 from afterwork.model.filter import Filter, parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import DateOrder
@@ -38,6 +38,9 @@ from afterwork.queue.task import Task
 from afterwork.store import claims, jobs, journal
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatchReader
 
 JobId = UUID | str
 
@@ -137,6 +140,20 @@ class Jobs:
     def group(self, by: str, *, decrypt: bool = True, **filter: Any) -> builtins.list[Group]:
         """Counts by "error", "task", "queue" or "status", the largest group first."""
         return group(self._context, parse_filter(**filter), self._keys(decrypt), by)
+
+    def to_arrow(
+        self, columns: Iterable[str] | None = None, *, decrypt: bool = True, **filter: Any
+    ) -> "RecordBatchReader":
+        """The columns of an export, or some of them, read as they are needed and in no particular order."""
+        with needs_extra("parquet", "to_arrow"):
+            from afterwork.archive.query.relations import JobsTable
+        return JobsTable(self._context, parse_filter(**filter), self._keys(decrypt)).reader(columns)
+
+    def sql(self, query: str, *, decrypt: bool = True, **filter: Any) -> "RecordBatchReader":
+        """Answers a query on the tables `jobs` and `attempts`. It can read files, so never pass it a stranger's."""
+        with needs_extra("sql", "SQL"):
+            from afterwork.archive.query.sql import answer
+        return answer(self._context, query, parse_filter(**filter), self._keys(decrypt))
 
     def wait(self, job_id: JobId, timeout: Duration | None = None) -> Job:
         """The job, once it has finished. Raises TimeoutError if that takes longer."""

@@ -29,6 +29,7 @@ COMMANDS = {
     "keys": ("legal:keys", "Make and rotate encryption and signing keys."),
     "web": ("web:web", "Serve the dashboard, the HTTP API and metrics. With no token set, print a login link."),
     "jobs": ("jobs:commands", "Find, inspect, enqueue, cancel, retry, export and import jobs."),
+    "sql": ("sql:sql", "Answer a question in SQL, over live jobs and every tier."),
     "archive": ("archive:commands", "Archive, restore and purge jobs, and look after the tiers."),
 }
 

@@ -72,6 +72,7 @@ def listing(
     row: Callable[[_T], Mapping[str, Any]] = dataclasses.asdict,  # type: ignore[assignment]
     in_table: Sequence[str] = (),
     as_json: Callable[[_T], object] = lambda item: item,
+    text: Callable[[object], str] | None = None,
     empty: str = "Nothing found.",
 ) -> None:
     """Streams a list. If reading it fails midway, the JSON stays unclosed, so that it cannot pass for whole."""
@@ -89,14 +90,16 @@ def listing(
         writer.writerows([_csv_cell(values[name]) for name in columns] for values in map(row, items))
     elif first:
         shown = in_table or columns
-        table(shown, ([values[name] for name in shown] for values in map(row, items)))
+        table(shown, ([values[name] for name in shown] for values in map(row, items)), text)
     else:
         say(empty)
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], text: Callable[[object], str] | None = None
+) -> None:
     """Columns are never cut, so that an id can always be copied."""
-    remaining = iter(rows)
+    remaining, text = iter(rows), text or text_of
     head: list[Sequence[object]] = []
     try:
         head.extend(islice(remaining, _ROWS_FOR_WIDTHS))
@@ -106,7 +109,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             for at, name in enumerate(columns)
         ]
         numeric = [any(type(one[at]) in (int, float) for one in head) for at in range(len(columns))]
-        cells = [titles, *([*map(text_of, one)] for one in head)]
+        cells = [titles, *([*map(text, one)] for one in head)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 
         def show(line: Sequence[str]) -> None:
@@ -117,7 +120,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         for line in cells:
             show(line)
     for one in remaining:
-        show([*map(text_of, one)])
+        show([*map(text, one)])
 
 
 def text_of(value: object) -> str:

@@ -76,6 +76,12 @@ def read_page(
     return Page(rows, pieces, edge)
 
 
+def columns_decide(wanted: Filter) -> bool:
+    """Whether the filter asks only about what is a column of the tables of jobs."""
+    times = ("created_after", "created_before", "finished_after", "finished_before")
+    return replace(wanted, **dict.fromkeys(("queue", "task", "archived", *times)), status=()).is_empty
+
+
 def rows_by_id(tx: Tx, ids: Sequence[str]) -> list[tuple[Record, bytes]]:
     rows: list[tuple[Record, bytes]] = []
     for table in (finished, jobs):

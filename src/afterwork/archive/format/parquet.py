@@ -26,14 +26,14 @@ def _schema(time: Any) -> Any:
     return pa.schema({name: kinds[kind] for name, kind in COLUMNS.items()})
 
 
-_STORED = _schema(pa.timestamp("us", "UTC"))
+SCHEMA = _schema(pa.timestamp("us", "UTC"))
 _IN_MICROSECONDS = _schema(pa.int64())
 
 
 def open_writer(file: Any) -> Any:
     return pq.ParquetWriter(
         file,
-        _STORED,
+        SCHEMA,
         compression="zstd",
         write_page_checksum=True,
         # Statistics would copy payloads into the footer, which every reader has to load.
@@ -44,12 +44,12 @@ def open_writer(file: Any) -> Any:
 def schema_file() -> IO[bytes]:
     """A file with no rows. Its `queue` has the type that pyarrow gives a folder's `queue=`, or the two would clash."""
     file, queue = io.BytesIO(), pa.field("queue", pa.dictionary(pa.int32(), pa.string()))
-    pq.write_table(_STORED.set(_STORED.get_field_index("queue"), queue).empty_table(), file)
+    pq.write_table(SCHEMA.set(SCHEMA.get_field_index("queue"), queue).empty_table(), file)
     return io.BytesIO(file.getvalue())
 
 
 def write_row_group(writer: Any, rows: Sequence[dict[str, Any]]) -> None:
-    writer.write_table(pa.Table.from_pylist(rows, _STORED), row_group_size=len(rows))
+    writer.write_table(pa.Table.from_pylist(rows, SCHEMA), row_group_size=len(rows))
 
 
 def read_file(path: Path) -> Iterator[dict[str, Any]]:
@@ -67,6 +67,13 @@ def to_rows(table: Any) -> list[dict[str, Any]]:
     """A file of an earlier version lacks the last columns."""
     kinds = pa.schema([column for column in _IN_MICROSECONDS if column.name in table.column_names])
     return table.select(kinds.names).cast(kinds).to_pylist()  # type: ignore[no-any-return]
+
+
+def paths_of(schema: Any) -> list[str]:
+    """What to ask a file for. The format's number is left out, as it describes the file and not its jobs."""
+    paths = [name for name in schema.names if name not in ("attempts", "afterwork_format")]
+    fields = schema.field("attempts").type.value_type if "attempts" in schema.names else ()
+    return [*paths, *(f"attempts.list.element.{field.name}" for field in fields)]
 
 
 def checked_bytes(rows: Sequence[dict[str, Any]], names: Iterable[str] = COLUMNS) -> bytes:

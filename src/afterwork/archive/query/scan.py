@@ -3,8 +3,9 @@
 import re
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 from afterwork.archive.format import codec
 from afterwork.archive.tiers import Tiers
@@ -20,20 +21,20 @@ _AHEAD_BYTES = 4 << 20
 _KEPT_BYTES = 32 << 20
 _UNREAD_PATTERNS = {re.compile(re.escape(mark)): mark for mark in UNREAD_MARKS}
 
-_Hours = dict[str, list[bytes]]  # sorted lines, by the first id of their hour
+_Part = TypeVar("_Part")
 
 
-class Scanner:
+class ReadAhead(Generic[_Part]):
     """A segment may hold jobs of several hours; those that are not yet wanted are kept, to read it once."""
 
-    def __init__(self, tiers: Tiers, needles: list[Needles]) -> None:
-        self._tiers = tiers
-        self._needles = needles
+    def __init__(self, load: Callable[[Segment], dict[str, _Part]], size_of: Callable[[_Part], int]) -> None:
+        """`load` gives a segment's parts, by the first id of their hour."""
+        self._load_parts, self._size_of = load, size_of
         self._threads = ThreadPoolExecutor(_THREADS, "afterwork-search")
-        self._opened: dict[str, set[str]] = {}  # each segment's hours that have candidates
-        self._kept: dict[tuple[str, str], tuple[list[bytes], int]] = {}
+        self._opened: dict[str, set[str]] = {}  # each segment's hours that have a part
+        self._kept: dict[tuple[str, str], tuple[_Part, int]] = {}
         self._kept_bytes = 0
-        self._loading: dict[str, Future[_Hours]] = {}
+        self._loading: dict[str, Future[dict[str, _Part]]] = {}
         self._loads = 0
 
     def close(self) -> None:
@@ -42,50 +43,59 @@ class Scanner:
     def ahead_of(self, pieces: Sequence[Piece]) -> Iterator[Piece]:
         """Yields the pieces, while threads read those that follow. A short search starts no thread."""
         upcoming = deque(pieces[1:])
+        self._loading.clear()
         for piece in pieces:
             while upcoming and len(self._loading) < min(self._loads - 2, _MOST_AHEAD):
                 if upcoming[0].segment.original_bytes * (len(self._loading) + 1) > _AHEAD_BYTES:
                     break
                 later = upcoming.popleft()
                 if later.segment.id not in self._loading and self._needs_loading(later):
-                    self._loading[later.segment.id] = self._threads.submit(self._load, later.segment)
+                    self._loading[later.segment.id] = self._threads.submit(self._load_parts, later.segment)
             if upcoming and upcoming[0] is piece:
                 upcoming.popleft()
             yield piece
-        self._loading.clear()
 
-    def lines(self, piece: Piece, again: bool) -> list[bytes]:
+    def part(self, piece: Piece, again: bool) -> _Part | None:
         """With `again`, the piece will be asked for once more."""
         segment, hour = piece.segment, hour_range(piece.low_id)[0]
         if self._needs_loading(piece):
             self._loads += 1
             future = self._loading.pop(segment.id, None)
-            hours = future.result() if future else self._load(segment)
+            hours = future.result() if future else self._load_parts(segment)
             self._opened[segment.id] = set(hours)
-            for other, lines in hours.items():
-                self._keep((segment.id, other), lines)
-        lines = self._release((segment.id, hour))
-        if again and lines:
-            self._keep((segment.id, hour), lines)
+            for other, loaded in hours.items():
+                self._keep((segment.id, other), loaded)
+        part = self._release((segment.id, hour))
+        if again and part is not None:
+            self._keep((segment.id, hour), part)
         while self._kept_bytes > _KEPT_BYTES:
             self._release(max(self._kept, key=lambda key: self._kept[key][1]))
-        return lines
+        return part
 
     def _needs_loading(self, piece: Piece) -> bool:
         hours, hour = self._opened.get(piece.segment.id), hour_range(piece.low_id)[0]
         return hours is None or (hour in hours and (piece.segment.id, hour) not in self._kept)
 
-    def _keep(self, key: tuple[str, str], lines: list[bytes]) -> None:
+    def _keep(self, key: tuple[str, str], part: _Part) -> None:
         self._release(key)
-        self._kept[key] = lines, sum(map(len, lines))
+        self._kept[key] = part, self._size_of(part)
         self._kept_bytes += self._kept[key][1]
 
-    def _release(self, key: tuple[str, str]) -> list[bytes]:
-        lines, size = self._kept.pop(key, ([], 0))
+    def _release(self, key: tuple[str, str]) -> _Part | None:
+        part, size = self._kept.pop(key, (None, 0))
         self._kept_bytes -= size
-        return lines
+        return part
 
-    def _load(self, segment: Segment) -> _Hours:
+
+class Scanner(ReadAhead[list[bytes]]):
+    """Its parts are the sorted lines that may match."""
+
+    def __init__(self, tiers: Tiers, needles: list[Needles]) -> None:
+        super().__init__(self._load, lambda lines: sum(map(len, lines)))
+        self._tiers = tiers
+        self._needles = needles
+
+    def _load(self, segment: Segment) -> dict[str, list[bytes]]:
         plain = codec.decompress(segment, self._tiers[segment.tier].read(segment))
         lines = lines_of(plain) if segment.encrypted or not self._needles else self._candidates(plain)
         if lines:

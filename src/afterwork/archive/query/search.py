@@ -92,10 +92,7 @@ class Search:
         return bool(verdict)
 
     def require_all_read(self) -> None:
-        if self.unreadable:
-            raise MissingKey(
-                f"The answer is incomplete: {self.unreadable:,} encrypted job(s) could not be read without their key."
-            )
+        require_all_read(self.unreadable)
 
     def _read_page(self, limit: int) -> Page:
         return self._context.db.snapshot(
@@ -135,7 +132,7 @@ class Search:
     def _lines(self, scanner: Scanner, piece: Piece, again: bool) -> list[bytes]:
         segment = piece.segment
         try:
-            return [] if segment.id in self._unread else scanner.lines(piece, again)
+            return [] if segment.id in self._unread else scanner.part(piece, again) or []
         except (SegmentDamaged, TierUnavailable) as error:
             if isinstance(error, SegmentMissing) and segment.id not in self._gone:
                 self._gone.add(segment.id)
@@ -145,6 +142,13 @@ class Search:
             self._unread.add(segment.id)
             self._on_unread(segment, error)
             return []
+
+
+def require_all_read(unreadable: int) -> None:
+    if unreadable:
+        raise MissingKey(
+            f"The answer is incomplete: {unreadable:,} encrypted job(s) could not be read without their key."
+        )
 
 
 def _pop_before(heap: list[tuple[str, int, Any, Any]], bound: str) -> Iterator[Hit]:

@@ -3,8 +3,8 @@
 import io
 import secrets
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import IO, Any
 from urllib.parse import quote
@@ -111,19 +111,32 @@ class ParquetTier(Tier):
         return headers
 
     def read(self, header: Segment) -> bytes:
+        with self._reading(header) as reader:
+            rows = parquet.to_rows(reader.read_row_group(header.part, use_threads=False))
+            codec.require_checksum(
+                header, version1.body_of(header, rows) if header.format == 1 else parquet.checked_bytes(rows, rows[0])
+            )
+            latest = Stamp(header.archived_at, header.reason, header.archived_by)
+            lines = [line_under(latest, record, stamp or latest) for record, stamp in map(unflatten, rows)]
+        return b"\n".join([*lines, b""])
+
+    def read_columns(self, header: Segment, schema: Any) -> Any:
+        """Those that the file has. The segment's checksum covers all columns, so only each page's own is checked."""
+        with self._reading(header) as reader:
+            table = reader.read_row_group(header.part, parquet.paths_of(schema), use_threads=False)
+            if table.num_rows != header.jobs + len(header.removed):
+                raise ValueError("it does not hold as many jobs as its header states")
+            return table
+
+    @contextmanager
+    def _reading(self, header: Segment) -> Iterator[Any]:
         header.check_format()
         try:
             footer = self._footer(header.object)
             if footer.row_group(header.part).total_byte_size > 2 * MAX_SEGMENT_BYTES:
                 raise ValueError("its row group is over the size limit")
             with self._place.open(header.object) as file:
-                reader = pq.ParquetFile(file, metadata=footer, pre_buffer=True, page_checksum_verification=True)
-                rows = parquet.to_rows(reader.read_row_group(header.part, use_threads=False))
-            codec.require_checksum(
-                header, version1.body_of(header, rows) if header.format == 1 else parquet.checked_bytes(rows, rows[0])
-            )
-            latest = Stamp(header.archived_at, header.reason, header.archived_by)
-            lines = [line_under(latest, record, stamp or latest) for record, stamp in map(unflatten, rows)]
+                yield pq.ParquetFile(file, metadata=footer, pre_buffer=True, page_checksum_verification=True)
         except FileNotFoundError:
             self.identify()
             raise self.missing(header) from None
@@ -132,7 +145,6 @@ class ParquetTier(Tier):
             if isinstance(error, OSError) and (error.errno or "AWS Error" in str(error)):
                 raise self._unreadable(header.object, error) from error
             raise codec.damaged(header, f"{header.object} cannot be read ({' '.join(str(error).split())})") from None
-        return b"\n".join([*lines, b""])
 
     def delete(self, name: str) -> None:
         with self.reaching():
