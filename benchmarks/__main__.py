@@ -1,7 +1,7 @@
 import argparse
 
 import servers
-from benchmarks import archiving, limits, migrating, queueing, scale, web, wide
+from benchmarks import archiving, limits, migrating, questions, queueing, scale, web, wide
 from benchmarks.harness import Bench
 
 SECTIONS = {
@@ -12,7 +12,7 @@ SECTIONS = {
     "moves": archiving.measure_moves,
     "migrating": migrating.measure,
     "scale": scale.measure,
-    "search": scale.measure_search,
+    "questions": questions.measure,
     "web": web.measure,
     "wide": wide.measure,
 }

@@ -6,6 +6,7 @@ import json
 import psycopg
 
 from afterwork.model.ids import new_id
+from afterwork.model.instants import to_datetime
 
 _COLUMNS = """id uuid PRIMARY KEY, queue text, task text, status text, attempts int, worker text,
     created_at timestamptz, started_at timestamptz, finished_at timestamptz"""
@@ -18,11 +19,25 @@ def connect(url):
     return psycopg.connect(url, autocommit=True)
 
 
-def load(database, payloads, archive_payload="jsonb"):
+def create(database, archive_payload="jsonb"):
     database.execute(f"CREATE TABLE jobs ({_COLUMNS}, payload jsonb); CREATE INDEX ON jobs (status, finished_at)")
     stamp = "archived_at timestamptz DEFAULT now(), reason text DEFAULT 'manual', archived_by text DEFAULT 'ada'"
     database.execute(f"CREATE TABLE archive ({_COLUMNS}, payload {archive_payload}, {stamp})")
     database.execute("CREATE INDEX ON archive (archived_at); CREATE INDEX ON archive (queue)")
+
+
+def add_records(database, records):
+    with database.cursor().copy(f"COPY jobs ({_NAMES}, payload) FROM STDIN") as copy:
+        for job in records:
+            [attempt] = job.attempts
+            times = map(to_datetime, (job.created_at, attempt.started_at, job.finished_at))
+            copy.write_row(
+                (job.id, job.queue, job.task, job.status, 1, attempt.worker, *times, str(job.payload, "utf-8"))
+            )
+
+
+def load(database, payloads, archive_payload="jsonb"):
+    create(database, archive_payload)
     for name in ("created_at", "started_at", "finished_at"):
         database.execute(f"ALTER TABLE jobs ALTER {name} SET DEFAULT clock_timestamp()")
     with database.cursor().copy("COPY jobs (id, queue, task, status, attempts, worker, payload) FROM STDIN") as copy:

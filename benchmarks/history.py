@@ -18,7 +18,7 @@ def id_at(micros, pick):
     return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
 
-def records(calls, start, step, queues=("default",), late_share=0.0, dead_share=0.0, tagged=False):
+def records(calls, start, step, queues=("default",), late_share=0.0, dead_share=0.0, tasks=("work",)):
     """Jobs that finish `step` microseconds apart. A late one was made up to 30 days earlier."""
     pick, made = random.Random(start), []
     for n, call in enumerate(calls):
@@ -27,11 +27,12 @@ def records(calls, start, step, queues=("default",), late_share=0.0, dead_share=
         created = began - pick.randrange(30 * DAY if pick.random() < late_share else 50_000)
         attempt = AttemptRecord(1, "host:1234:abcd", began, ended, "completed")
         payload = msgspec.Raw(msgspec.json.encode(call))
-        record = Record(id_at(created, pick), queues[n % len(queues)], "work", "completed", created, payload)
+        record = Record(
+            id_at(created, pick), queues[n % len(queues)], pick.choice(tasks), "completed", created, payload
+        )
         record.finished_at, record.attempts = ended, (attempt,)
         if dead_share and pick.random() < dead_share:
             record.status, attempt.outcome, attempt.error = "dead", "failed", "OSError: 503"
-        record.tags = (f"customer:{call['customer']}",) if tagged else ()
         made.append(record)
     return made
 

@@ -1,7 +1,6 @@
-"""Whether history slows anything down, and how fast it is searched."""
+"""Whether history slows anything down."""
 
 import random
-from itertools import chain
 
 import psycopg
 
@@ -58,37 +57,3 @@ def measure(bench):
     jobs = bench.size(500_000)
     m = bench.medians({"held": lambda: drain_empty(bench, jobs, True), "free": lambda: drain_empty(bench, jobs)})
     row(f"Drain of {jobs:,} behind an old snapshot, jobs/s", m["held", "rate"], "no snapshot", m["free", "rate"], 0.7)
-
-
-class _Batches:
-    def __init__(self, count):
-        self._count = count
-
-    def __len__(self):
-        return self._count
-
-    def __iter__(self):
-        return (payloads(1000, seed) for seed in range(self._count))
-
-
-def measure_search(bench):
-    batches = _Batches(bench.size(2_000_000) // 1000)
-    wanted = payloads(1000, len(batches) // 2)[500]
-    with bench.database() as url, App(url) as app, baselines.connect(url) as database:
-        app.migrate()
-        history.add_archived(app, batches, tagged=True)
-        app.archive.run_scheduled_pass()  # it makes the sieves
-        baselines.load(database, chain.from_iterable(batches))
-        heading(f"Search of {len(batches) * 1000:,} archived jobs")
-        for work, key, keys, target in [
-            ("`where` on a text", "reference", {"where": {"reference": wanted["reference"]}}, 1),
-            ("`where` on a number", "customer", {"where": {"customer": wanted["customer"]}}, 1),
-            ("`where` that the sieves cannot help", "note", {"where": {"note": wanted["note"]}}, None),
-            ("A rare tag", "customer", {"tag": f"customer:{wanted['customer']}"}, 20),
-        ]:
-            query = f"SELECT * FROM jobs WHERE payload->>'{key}' = '{wanted[key]}'"
-            if not 0 < len(app.jobs.list(**keys)) == len(database.execute(query).fetchall()):
-                raise ValueError("the two searches disagree")
-            ours = median_seconds(lambda: app.jobs.list(**keys), 5)  # noqa: B023
-            theirs = median_seconds(lambda: database.execute(query).fetchall(), 5)  # noqa: B023
-            row(work, ours * 1000, "sequential scan of jsonb", theirs * 1000, target, unit=" ms", lower_is_better=True)

@@ -17,7 +17,7 @@ SEGMENT_FORMAT = 2
 BATCH_BYTES = 4 << 20
 # What a header may claim. The largest record, an encrypted one at every limit, is well below it.
 MAX_SEGMENT_BYTES = 256 << 20
-PASSES_ALL = b"\xff"  # as a Bloom filter
+PASSES_ALL = b"\xff\xff"  # as a Bloom filter
 # The filter of values of a segment whose jobs are all redacted. It passes nothing, and no other is like it.
 ALL_REDACTED = bytes(4)
 
@@ -86,7 +86,9 @@ class SegmentIndex(NamedTuple):
 
     locators: list[Locator]
     tag_bloom: bytes
-    value_bloom: bytes | None = None  # until a pass has made it
+    # The summary, once a pass has made it.
+    value_bloom: bytes | None = None
+    tasks: str | None = None
 
     def renamed(self, segment_id: str) -> "SegmentIndex":
         return self._replace(locators=[locator._replace(segment_id=segment_id) for locator in self.locators])

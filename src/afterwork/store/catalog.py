@@ -11,7 +11,7 @@ from afterwork.model.ids import LOWEST_ID
 from afterwork.model.job import LOCAL
 from afterwork.model.ledger import new_salt
 from afterwork.model.schedule import is_schedules
-from afterwork.model.segment import ALL_REDACTED, PASSES_ALL, Locator, Segment, SegmentIndex
+from afterwork.model.segment import ALL_REDACTED, Locator, Segment, SegmentIndex
 from afterwork.store import ledger
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
@@ -22,9 +22,7 @@ _FIELDS = Segment.__struct_fields__
 HEADER = [segments.c[name] for name in _FIELDS]
 _PAGE = 1000
 # A filter of odd length is from release 0.1.0, which hashed values as they were spelt, so it may hide a match.
-LACKS_VALUE_BLOOM = segments.c.value_bloom.is_(None) | (
-    (func.length(segments.c.value_bloom) % 2 == 1) & (segments.c.value_bloom != PASSES_ALL)
-)
+LACKS_VALUE_BLOOM = segments.c.value_bloom.is_(None) | (func.length(segments.c.value_bloom) % 2 == 1)
 UNREDACTED = segments.c.value_bloom.is_(None) | (segments.c.value_bloom != ALL_REDACTED)
 
 
@@ -102,8 +100,8 @@ def salt(tx: Tx, headers: Sequence[Segment]) -> Sequence[Segment]:
     return headers
 
 
-def set_value_bloom(tx: Tx, segment_id: str, bloom: bytes) -> None:
-    tx.execute(update(segments).where(segments.c.id == segment_id).values(value_bloom=bloom))
+def set_summary(tx: Tx, segment_id: str, bloom: bytes, tasks: str) -> None:
+    tx.execute(update(segments).where(segments.c.id == segment_id).values(value_bloom=bloom, tasks=tasks))
 
 
 def lock(tx: Tx, ids: Iterable[str]) -> dict[str, Segment]:
@@ -141,7 +139,7 @@ def pages(
     finished_before: int | None = None,
     skip_redacted: bool = False,
     smaller_than: tuple[int, int] | None = None,
-    without_value_bloom: bool = False,
+    without_summary: bool = False,
     after: str = LOWEST_ID,
 ) -> Iterator[list[Segment]]:
     """Headers in the order in which they were made, with no snapshot held between pages."""
@@ -154,7 +152,7 @@ def pages(
     where += [] if finished_before is None else [column.finished_min < finished_before]
     where += [UNREDACTED] if skip_redacted else []
     where += [column.jobs < smaller_than[0], column.original_bytes < smaller_than[1]] if smaller_than else []
-    where += [LACKS_VALUE_BLOOM] if without_value_bloom else []
+    where += [LACKS_VALUE_BLOOM | column.tasks.is_(None)] if without_summary else []
     query = select(*HEADER).where(*where).order_by(column.id).limit(_PAGE)
     while rows := database.read(lambda tx: tx.rows(query.where(column.id > after))):  # noqa: B023
         yield [to_segment(row) for row in rows]
@@ -192,7 +190,7 @@ def index_of(tx: Tx, segment_id: str) -> SegmentIndex | None:
     query = select(*[locators.c[name] for name in Locator._fields]).where(locators.c.segment_id == segment_id)
     places = sorted(Locator(*row) for row in tx.rows(query))
     value_bloom = case((~LACKS_VALUE_BLOOM, segments.c.value_bloom))
-    blooms = tx.rows(select(segments.c.tag_bloom, value_bloom).where(segments.c.id == segment_id))
+    blooms = tx.rows(select(segments.c.tag_bloom, value_bloom, segments.c.tasks).where(segments.c.id == segment_id))
     return SegmentIndex(places, *blooms[0]) if blooms else None
 
 

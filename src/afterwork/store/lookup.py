@@ -55,14 +55,14 @@ def read_page(
     rows: list[tuple[Record, bytes]] = []
     edge = None
     if wanted.archived is not False:
-        where = _segment_conditions(tx, wanted, probes, with_schedules)
+        where = segment_conditions(tx, wanted, probes, with_schedules)
         where += [catalog.UNREDACTED] if skip_redacted else []
         pieces, edge = _pieces(tx, where, cursor, descending, min(row_limit, _LOCATORS_PER_PAGE))
     if wanted.archived is not True:
         for table in (finished, jobs):
             key = table.c.id
             by_id = _has_many(tx, table, wanted)
-            where = _row_conditions(tx, table, wanted, with_schedules, by_id)
+            where = row_conditions(tx, table, wanted, with_schedules, by_id)
             where += [~is_redacted(tx)] if skip_redacted and table is finished else []
             where.append(key < cursor if descending else key > cursor)
             if edge is not None:
@@ -108,7 +108,7 @@ def segments_by_id(tx: Tx, ids: Sequence[str]) -> list[Segment]:
 
 def may_match(tx: Tx, wanted: Filter, probes: Probes, segment_ids: Iterable[str]) -> list[str]:
     """Those of the segments that the catalog cannot rule out."""
-    where = _segment_conditions(tx, wanted, probes, with_schedules=True)
+    where = segment_conditions(tx, wanted, probes, with_schedules=True)
     return tx.column(select(segments.c.id).where(tx.among(segments.c.id, segment_ids), *where))
 
 
@@ -168,7 +168,7 @@ def _time_conditions(low: Any, high: Any, after: int | None, before: int | None)
     return ([] if after is None else [high >= after]) + ([] if before is None else [low < before])
 
 
-def _segment_conditions(tx: Tx, wanted: Filter, probes: Probes, with_schedules: bool) -> list[ColumnElement[bool]]:
+def segment_conditions(tx: Tx, wanted: Filter, probes: Probes, with_schedules: bool) -> list[ColumnElement[bool]]:
     column = segments.c
     return [
         *_queue_conditions(column.queue, wanted, with_schedules),
@@ -196,7 +196,7 @@ def _has_many(tx: Tx, table: Table, wanted: Filter) -> bool:
         return True
     ended = {"finished_after": wanted.finished_after, "finished_before": wanted.finished_before}
     indexed = replace(Filter(queue=wanted.queue, status=wanted.status), **ended)
-    query = select(literal(1)).select_from(table).where(*_row_conditions(tx, table, indexed, not wanted.queue, False))
+    query = select(literal(1)).select_from(table).where(*row_conditions(tx, table, indexed, not wanted.queue, False))
     return bool(tx.rows(query.limit(1).offset(_FEW_ROWS)))
 
 
@@ -208,7 +208,7 @@ def _may_hold(tx: Tx, record: Any, needles: Needles) -> ColumnElement[bool]:
     return or_(found, and_(any_of(IMPORTED), any_of(*UNREAD_MARKS))) if needles.in_payload else found
 
 
-def _row_conditions(
+def row_conditions(
     tx: Tx, table: Table, wanted: Filter, with_schedules: bool, by_id: bool
 ) -> list[ColumnElement[bool]]:
     column = table.c
@@ -217,7 +217,8 @@ def _row_conditions(
     where = _queue_conditions(leading if table is finished else column.queue, wanted, with_schedules)
     where += [column.task == wanted.task] if wanted.task else []
     where += _time_conditions(column.created_at, column.created_at, wanted.created_after, wanted.created_before)
-    where += [or_(column.key_id.is_not(None), _may_hold(tx, column.record, one)) for one in needles_for(wanted)]
+    needles = needles_for(replace(wanted, task=None))
+    where += [or_(column.key_id.is_not(None), _may_hold(tx, column.record, one)) for one in needles]
     if table is finished:
         final = [status for status in wanted.status if Status(status).is_final]
         where += [column.status.in_(final) if final else false()] if wanted.status else []

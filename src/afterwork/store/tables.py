@@ -103,7 +103,7 @@ segments = _table(
     # Last, because SQLite reads through a large value to reach the columns after it.
     *_columns(tag_bloom=VERIFIED),
     *_columns(nullable=True, value_bloom=VERIFIED),
-    *_columns(nullable=True, salt=WORD, entry=BigInteger),
+    *_columns(nullable=True, salt=WORD, entry=BigInteger, tasks=TEXT),
 )
 Index("afterwork_segments_object", segments.c.object)
 

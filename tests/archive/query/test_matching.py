@@ -135,7 +135,11 @@ def index_as_version_1(app):
         bits = bytearray(len(words) | 1)
         for code in map(crc32, words):
             bits[code % len(bits)] |= bloom._MASKS[code >> 24]
-        sql(app, f"UPDATE afterwork_segments SET value_bloom = :bits WHERE id = '{header.id}'", bits=bytes(bits))
+        sql(
+            app,
+            f"UPDATE afterwork_segments SET value_bloom = :bits, tasks = NULL WHERE id = '{header.id}'",
+            bits=bytes(bits),
+        )
 
 
 def test_search_holds_and_erasure_agree_with_a_naive_matcher_in_every_tier(make_app, url):

@@ -120,10 +120,27 @@ def test_a_rare_tag_or_value_opens_few_segments(app, monkeypatch):
     monkeypatch.setattr(ArchiveDatabase, "read", lambda tier, header: opened.append(header) or read(tier, header))
     assert (ids(app.jobs.find(tag="employee:471")), len(opened)) == ([job_ids[471]], 1)
     for header in catalog.headers(app.context.db):
-        index.add_value_bloom(app.context, header)
+        index.add_summary(app.context, header)
     opened.clear()
     assert all(ids(app.jobs.find(where={"n": n})) == [job_ids[n]] for n in range(0, 1000, 50))
     assert len(opened) < 20 * 4
+
+
+def test_a_rare_value_of_common_words_among_forty_opens_few_segments(sqlite_app, monkeypatch):
+    def order(n):
+        items = [{"sku": f"S{n}-{line}", "size": (n + 100 * line) % 1000} for line in range(18)]
+        return {"to": {"name": f"First{n % 40} Last{(n + n // 40) % 40}"}, "n": n, "codes": [f"c{n}"], "items": items}
+
+    app, job_ids = sqlite_app, add_finished(sqlite_app, 1000, payload=order)
+    app.archive.run(policy=ArchivalPolicy(archive_after="0s", batch_size=50))
+    for header in catalog.headers(app.context.db):
+        index.add_summary(app.context, header)
+    opened, read = [], ArchiveDatabase.read
+    monkeypatch.setattr(ArchiveDatabase, "read", lambda tier, header: opened.append(header) or read(tier, header))
+    for n in range(7, 1000, 200):
+        for where in ({"to": order(n)["to"]}, {"n": n}, {"n.": n}, {"codes": f"c{n}"}, {"items.sku": f"S{n}-9"}):
+            assert ids(app.jobs.find(where=where)) == [job_ids[n]]
+    assert len(opened) < 25 * 2
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_an_object_that_cannot_be_read_affects_only_its_own_jobs(make_app, monke
     app = make_app("sqlite:///q.db", settings=tiers_to(folder_url(), on_unreachable="delete"))
     frozen = add_finished(app, 3)
     passes(app)
-    sql(app, "UPDATE afterwork_segments SET value_bloom = NULL")
+    sql(app, "UPDATE afterwork_segments SET value_bloom = NULL, tasks = NULL")
     (name,), really_open = [path.name for path in Path("cold").rglob("*.parquet")], Folder.open
 
     def open_unless_frozen(folder, path):

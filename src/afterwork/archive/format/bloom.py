@@ -4,7 +4,7 @@ A token sets three bits of one byte, so a database can test for it with one `sub
 """
 
 from collections.abc import Collection, Iterable
-from itertools import combinations, cycle, islice
+from itertools import combinations, cycle, islice, repeat
 from zlib import crc32
 
 import msgspec
@@ -15,16 +15,27 @@ from afterwork.model.needles import as_json
 from afterwork.model.reprs import misread
 from afterwork.model.segment import PASSES_ALL, Probe, Probes
 
-# Each probe lets about 7% of segments through in vain, and costs a byte for each distinct token.
+# With a byte for each probe of each distinct tag, three probes let 0.04% of segments through in vain.
 TAG_PROBES = 3
-VALUE_PROBES = 1
+# With a byte and a half for each distinct value, two let about 1.3% through.
+VALUE_PROBES = 2
 # Payloads with more than this per job are not indexed, so that the catalog stays small.
-_MOST_VALUES = 8
-_MOST_PAYLOAD_BYTES = 2048
+_MOST_VALUES = 64
+_MOST_PAYLOAD_BYTES = 4096
+# SQLite nests a condition for each, up to 1,000. So many would let every segment through anyway.
+_MOST_FORMS = 400
 
 _MASKS = bytes(islice(cycle(sum(1 << bit for bit in bits) for bits in combinations(range(8), 3)), 256))
-_PUNCTUATION_TO_SPACES = bytes.maketrans(b'",:{}[]', b" " * 7)
-_in_one_spelling = msgspec.json.Decoder(float_hook=plain_number).decode
+_PASSING = {mask: bytes(byte for byte in range(256) if not mask & ~byte) for mask in set(_MASKS)}
+_BRACKETS_TO_COMMAS = bytes.maketrans(b"{}[]", b",,,,")
+
+
+def _plain(number: str) -> str | None:
+    """The commonest floats are plain already."""
+    return number if number[-1] != "0" and len(number) < 40 and "e" not in number.lower() else plain_number(number)
+
+
+_in_one_spelling = msgspec.json.Decoder(float_hook=_plain).decode
 
 
 def tag_bloom(tags: Collection[str]) -> bytes:
@@ -33,8 +44,8 @@ def tag_bloom(tags: Collection[str]) -> bytes:
 
 def probes_for(wanted: Filter) -> Probes:
     tags = _probes([tag.encode() for tag in (*wanted.tag, *wanted.links)], TAG_PROBES)
-    spellings = [{*texts, *map(misread, texts), *filter(None, map(plain_number, texts))} for _, texts in wanted.where]
-    return Probes(tags, [[*map(_value_probes, sorted(texts))] for texts in spellings])
+    values = [_forms(path, texts) for path, texts in wanted.where]
+    return Probes(tags, [[_probes(tokens, VALUE_PROBES) for tokens in forms] for forms in values if forms])
 
 
 def value_bloom(payloads: bytes, jobs: int) -> bytes:
@@ -42,33 +53,48 @@ def value_bloom(payloads: bytes, jobs: int) -> bytes:
     if len(payloads) > _MOST_PAYLOAD_BYTES * jobs:
         return PASSES_ALL
     try:
-        words = _words(msgspec.json.encode(_in_one_spelling(payloads.decode(errors="replace"))))
+        tokens = _tokens(msgspec.json.encode(_in_one_spelling(payloads.decode(errors="replace"))))
     except (ValueError, RecursionError):
         return PASSES_ALL
-    if len(words) > _MOST_VALUES * jobs + 64:
+    if len(tokens) > _MOST_VALUES * jobs + 64:
         return PASSES_ALL
-    return _bloom(words, VALUE_PROBES, (len(words) * VALUE_PROBES | 1) + 1)
+    return _bloom([*tokens], VALUE_PROBES, (len(tokens) * 3 // 2 | 1) + 1)
 
 
-def _value_probes(text: str) -> list[Probe]:
-    """A value's longest words are the most telling."""
-    if "e" in (plain_number(text) or ""):  # an extreme number, which a payload may spell out
+def _forms(path: str, texts: tuple[str, ...]) -> list[list[bytes]]:
+    """The tokens of each way in which a payload can have one of these values. Empty if they cannot be told."""
+    spellings = sorted({*texts, *map(misread, texts), *filter(None, map(plain_number, texts))})
+    # A key may itself hold dots, so any end of the path may be the last key.
+    keys = sorted(
+        {one.split(".", at)[-1] for one in (path, path.removesuffix(".")) for at in range(one.count(".") + 1)}
+    )
+    extreme = any("e" in (plain_number(text) or "") for text in spellings)  # a payload may spell such a number out
+    if extreme or 2 * len(keys) * len(spellings) > _MOST_FORMS:
         return []
-    return _probes(sorted(_words(as_json(text)), key=lambda word: (len(word), word))[-3:], VALUE_PROBES)
+    forms = []
+    for key in map(as_json, keys):
+        for value in map(as_json, spellings):
+            forms += [_telling(b"%b:%b" % (key, value)), _telling(b"%b:[%b]" % (key, value))]
+    return forms
 
 
-def _words(json: bytes) -> set[bytes]:
-    return set(json.translate(_PUNCTUATION_TO_SPACES).split())
+def _telling(json: bytes) -> list[bytes]:
+    return sorted(_tokens(json), key=lambda token: (len(token), token))[-3:]
+
+
+def _tokens(json: bytes) -> set[bytes]:
+    """Each value whole and with its key, since a rare name is made of common words, and a number may be anything."""
+    return set(filter(None, json.translate(_BRACKETS_TO_COMMAS, b'"').split(b",")))
 
 
 def _bloom(tokens: Collection[bytes], probes: int, size: int) -> bytes:
     bloom, masks = bytearray(size), _MASKS
     for seed in range(probes):
-        for code in map(crc32, tokens, cycle([seed])):
+        for code in map(crc32, tokens, repeat(seed)):
             bloom[code % size] |= masks[code >> 24]
     return bytes(bloom)
 
 
 def _probes(tokens: Iterable[bytes], probes: int) -> list[Probe]:
     codes = [crc32(token, seed) for token in tokens for seed in range(probes)]
-    return [Probe(code, bytes(b for b in range(256) if not _MASKS[code >> 24] & ~b)) for code in codes]
+    return [Probe(code, _PASSING[_MASKS[code >> 24]]) for code in codes]

@@ -1,4 +1,4 @@
-"""Builds each segment's Bloom filter of values. Archiving would take a third longer if it did so itself."""
+"""Builds each segment's Bloom filter of values, and tallies its tasks. Archiving would take twice as long with it."""
 
 import msgspec
 
@@ -7,29 +7,37 @@ from afterwork.archive.format.bloom import value_bloom
 from afterwork.model.errors import SegmentUnreadable
 from afterwork.model.needles import may_be_unread
 from afterwork.model.segment import ALL_REDACTED, PASSES_ALL, Segment
+from afterwork.model.tally import encode_tallies
 from afterwork.store import catalog
 
 
-class _Payload(msgspec.Struct, gc=False):
+class _Indexed(msgspec.Struct, gc=False):
+    id: str
+    task: str
+    created_at: int
+    finished_at: int | None
     payload: msgspec.Raw
     redacted: bool = False
 
 
-_decode_payloads = msgspec.json.Decoder(_Payload).decode_lines
+_decode_lines = msgspec.json.Decoder(_Indexed).decode_lines
 
 
-def value_bloom_for(header: Segment, plain: bytes) -> bytes:
-    lines = _decode_payloads(plain)
+def summary_for(header: Segment, plain: bytes) -> tuple[bytes, str]:
+    """The filter of values, and the tallies."""
+    lines = _decode_lines(plain)
     if all(line.redacted for line in lines):
-        return ALL_REDACTED
-    if header.encrypted or may_be_unread(plain):
-        return PASSES_ALL
-    return value_bloom(b"[%b]" % b",".join([line.payload for line in lines]), len(lines))
+        bloom = ALL_REDACTED
+    elif header.encrypted or may_be_unread(plain):
+        bloom = PASSES_ALL
+    else:
+        bloom = value_bloom(b"[%b]" % b",".join([line.payload for line in lines]), len(lines))
+    return bloom, encode_tallies(lines)
 
 
-def add_value_bloom(context: ArchiveContext, header: Segment) -> None:
+def add_summary(context: ArchiveContext, header: Segment) -> None:
     try:
-        bloom = value_bloom_for(header, context.tiers.plain(header))
+        summary = summary_for(header, context.tiers.plain(header))
     except SegmentUnreadable:
-        return  # no search is wrong for lack of a filter
-    context.db.write(lambda tx: catalog.set_value_bloom(tx, header.id, bloom))
+        return  # no answer is wrong for lack of it
+    context.db.write(lambda tx: catalog.set_summary(tx, header.id, *summary))

@@ -16,7 +16,7 @@ from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.retention.archive import Archiver
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS, Met, Sweep, deadlines, store_met
 from afterwork.archive.retention.garbage import collect_garbage
-from afterwork.archive.retention.index import add_value_bloom
+from afterwork.archive.retention.index import add_summary
 from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_to_move
 from afterwork.archive.retention.move import Move, Overtaken
 from afterwork.config.sections import Route
@@ -148,13 +148,13 @@ class _Pass:
                         self._result.segments_merged += len(merge.copied)
 
     def _index(self) -> None:
-        for header in catalog.headers(self._context.db, without_value_bloom=True):
+        for header in catalog.headers(self._context.db, without_summary=True):
             if self._should_stop():
                 return
             if header.tier not in self._unreachable:
                 # A body that is gone was moved meanwhile; if it was lost, moving it and `verify` say so.
                 with self._isolated(), suppress(SegmentMissing):
-                    add_value_bloom(self._context, header)
+                    add_summary(self._context, header)
 
     def _move(self) -> None:
         for source, route in routes(self._context.settings.tiers).items():

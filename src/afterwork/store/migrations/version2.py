@@ -52,6 +52,7 @@ _MYSQL_FIND_CHECK = (
 _LEDGER_COLUMNS = (
     ("segments", "salt:word?"),
     ("segments", "entry:bigint?"),
+    ("segments", "tasks:text?"),
     ("holds", "salt:word?"),
     ("garbage", "operation:id?"),
     ("journal", "ending:text?"),
