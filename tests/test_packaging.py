@@ -1,8 +1,10 @@
 """The wheel, installed outside the checkout."""
 
+import hashlib
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -49,3 +51,14 @@ def test_the_wheel_has_every_file_and_needs_no_extra():
     }.items():
         run = afterwork(line)
         assert (run.returncode, run.stderr.count("\n")) == (2, 1) and f"afterwork[{extra}]" in run.stderr
+
+
+def test_each_bundled_file_is_as_its_makers_published_it():
+    bundled = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["afterwork"]["bundled"]
+    assert {hashlib.sha256((ROOT / one["file"]).read_bytes()).hexdigest(): name for name, one in bundled.items()} == {
+        one["sha256"]: name for name, one in bundled.items()
+    }
+    folder = ROOT / "src/afterwork/web/static/vendor"
+    assert {path.name for path in folder.iterdir()} == {
+        file for name, one in bundled.items() for file in (Path(one["file"]).name, f"{name}.LICENSE")
+    }

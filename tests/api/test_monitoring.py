@@ -156,10 +156,10 @@ def test_logs_page_both_ways_and_filter_by_time_and_text(app):
     for n in range(9):
         assert numbers(after=ids[n]) == [*range(n)][::-1]
         assert numbers(after=ids[n], newest_first=False) == [*range(n + 1, 9)]
-    assert numbers(contains="100% done") == [6, 3, 0]
+    assert numbers(text="100% done") == [6, 3, 0]
     assert numbers(since="2030-01-01 12:02", until="2030-01-01 12:06") == [4, 3, 2, 1]
-    assert len(command("logs --contains 0% --until '2030-01-01 12:06' --format json -u", app.settings.url).json) == 2
+    assert len(command("logs --text 0% --until '2030-01-01 12:06' --format json -u", app.settings.url).json) == 2
     sql(app, "DELETE FROM afterwork_logs WHERE message LIKE 'Line 0%'")
     assert (numbers(after=ids[0]), numbers(after=ids[0], newest_first=False, limit=1)) == ([], [1])
     with pytest.raises(InvalidInput, match="text to look for"):
-        app.monitor.logs(contains="\0")
+        app.monitor.logs(text="\0")

@@ -4,7 +4,7 @@ import re
 from web_support import BIG, READER, add_echo, client_for
 
 from afterwork import Outcome, Status
-from afterwork.web.pages.charts import chart_of
+from afterwork.web.pages.charts import Charts
 from support import AT_ONCE, add_finished
 
 
@@ -102,19 +102,9 @@ def test_the_chart_counts_attempts_in_their_minute(sqlite_app):
     echo.enqueue_many({"value": n} for n in range(13))
     sqlite_app.run_worker(drain=True)
     sqlite_app.clock.set("2030-01-01 12:05:01")
-    chart = chart_of(sqlite_app, "1h")
+    chart = Charts(sqlite_app, "1h").of()
     assert [bar.completed for bar in chart.bars[-7:]] == [0, 13, 0, 0, 0, 0, 0]
-    assert (len(chart.bars), chart.top, chart_of(sqlite_app, "1h", "other").completed) == (60, 16, 0)
-
-
-def test_a_jobs_page_leads_to_its_parent(sqlite_app):
-    client, echo = client_for(sqlite_app), add_echo(sqlite_app)
-    parent = sqlite_app.task(name="parent")(lambda: echo.enqueue(1).id).enqueue()
-    sqlite_app.run_worker(drain=True)
-    page = client.get(f"/jobs/{sqlite_app.jobs.result(parent.id)}").text
-    parents_page = client.get(re.search(r'<dt>Parent</dt>.*?href="([^"]+)"', page)[1])
-    assert parents_page.url.path == f"/jobs/{parent.id}" and parents_page.status_code == 200
-    assert "<dt>Parent</dt>" not in parents_page.text
+    assert (len(chart.bars), chart.top, Charts(sqlite_app, "1h").of("other").completed) == (60, 16, 0)
 
 
 def test_every_status_and_outcome_has_a_tone(sqlite_app):

@@ -1,9 +1,12 @@
 """Clients and servers for the web tests."""
 
 import re
+import socket
 import subprocess
+import threading
 from contextlib import contextmanager
 
+import uvicorn
 from fastapi.testclient import TestClient
 
 from afterwork.web import create_app
@@ -60,3 +63,17 @@ def serving(processes, *arguments, **options):
             seen += (line := server.stdout.readline())
             assert line, seen
         yield server, link[0]
+
+
+@contextmanager
+def serving_on_a_thread(app):
+    """Yields an admin's login link."""
+    server = uvicorn.Server(uvicorn.Config(site_for(app), log_config=None, timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        thread = threading.Thread(target=server.run, args=([listening],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listening.getsockname()[1]}/login?token={ADMIN}"
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.erase import Erasure
 from afterwork.archive.integrity.checkpoint import Manifest
+from afterwork.archive.query import id_parts
 from afterwork.archive.query.aggregate import count, group
 from afterwork.archive.query.get import get_job
 from afterwork.archive.query.search import Search, in_batches
@@ -24,7 +25,7 @@ from afterwork.model.async_wrappers import iterate_on_a_thread, to_async
 from afterwork.model.durations import Duration, parse_duration, parse_rate
 from afterwork.model.errors import ConfigError, Conflict, InvalidInput, JobFailed, needs_extra, unknown_name
 from afterwork.model.filter import Filter, parse_filter
-from afterwork.model.ids import parse_id
+from afterwork.model.ids import parse_id, parse_short_id
 from afterwork.model.instants import DateOrder
 from afterwork.model.job import Job, Status
 from afterwork.model.keyring import Keyring
@@ -52,6 +53,12 @@ class JobPage:
     items: list[Job]
     next_after: UUID | None  # pass it as `after` for the next page; None on the last
     unreadable: int  # encrypted jobs that may match, but could not be read
+
+
+@dataclass
+class SomeJobs:
+    items: list[Job]
+    is_whole: bool  # False if there may be more
 
 
 class Jobs:
@@ -87,6 +94,17 @@ class Jobs:
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
         hit = get_job(self._context, parse_id(job_id))
         return self._keys(decrypt).to_job(hit.record, hit.archived)
+
+    def with_short_id(self, short_id: str, *, decrypt: bool = True) -> builtins.list[Job]:
+        """The jobs whose ids end in these 8 to 12 characters."""
+        hits = id_parts.ending_with(self._context, parse_short_id(short_id))
+        return [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits]
+
+    def children(self, job_id: JobId, *, limit: int = 50, decrypt: bool = True) -> SomeJobs:
+        """A quick look for the jobs that this one enqueued. `find(parent=)` reads on until it has them all."""
+        parent = get_job(self._context, parse_id(job_id)).record
+        hits, is_whole = id_parts.children_of(self._context, parent, check_int(limit, "limit", 1, MAX_COUNT))
+        return SomeJobs([self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits], is_whole)
 
     def find(
         self,

@@ -4,6 +4,7 @@ import logging
 from datetime import timedelta
 from uuid import UUID
 
+from afterwork.api.deadline_states import deadline_states
 from afterwork.api.queues import Queues
 from afterwork.api.stuck import stuck_work, workers_of
 from afterwork.api.task_stats import task_stats
@@ -49,11 +50,18 @@ class Monitor:
         lags = lag.measure_lag(context) if context.db.identity.role == "queue" else []
         problems = [_describe(one) for one in lags if one.seconds > allowed]
         problems += [f"The last pass failed. {error}" for error in (last.errors if last else ())]
-        problems += [why for why in refused_deadlines(context).values() if not (last and why in last.errors)]
+        refused = refused_deadlines(context)
+        problems += [why for why in refused.values() if not (last and why in last.errors)]
         problems += stuck_work(context, queues, alive, allowed)
         if context.db.identity.role not in ("queue", "archive"):
             problems.append(f"{context.db.label} takes no work: it is the old or unfinished end of `afterwork move`.")
-        warnings = [
+        # Only a warning, since the workers may reach what this process cannot. If they cannot, their pass fails.
+        warnings = [tier.problem for tier in tiers if tier.problem and tier.state == "down"]
+        warnings += _losses([one for one in lost if context.clock.now() - one.seen_at < _RECENT_LOSS])
+        if verified and verified.problems:
+            found = counted(verified.problems, "problem")
+            warnings.append(f"The last verification found {found}. {verified.first_problem}")
+        warnings += [
             f"Queue {queue.name} has no worker, and its jobs have waited for {roughly(queue.oldest_wait_seconds)}."
             for queue in queues
             if queue.oldest_wait_seconds and not queue.paused and not workers_of(queue, alive)
@@ -69,13 +77,8 @@ class Monitor:
             for queue, steps in held.items()
             for step, jobs in steps.items()
         ]
-        # Only a warning, since the workers may reach what this process cannot. If they cannot, their pass fails.
-        warnings += [tier.problem for tier in tiers if tier.problem and tier.state == "down"]
-        warnings += _losses([one for one in lost if context.clock.now() - one.seen_at < _RECENT_LOSS])
-        if verified and verified.problems:
-            found = counted(verified.problems, "problem")
-            warnings.append(f"The last verification found {found}. {verified.first_problem}")
-        return SystemStatus(not problems, problems, warnings, queues, alive, lags, last, held, lost, tiers, verified)
+        more = lost, tiers, verified, deadline_states(context.policies, refused, lags, held)
+        return SystemStatus(not problems, problems, warnings, queues, alive, lags, last, held, *more)
 
     def workers(self) -> list[WorkerInfo]:
         """Those that are alive, by name, then those that were lost in the last day, the latest first."""
@@ -106,7 +109,7 @@ class Monitor:
         job_id: UUID | str | None = None,
         since: Instant | None = None,
         until: Instant | None = None,
-        contains: str | None = None,
+        text: str | None = None,
         after: UUID | str | None = None,
         newest_first: bool = True,
         limit: int = 100,
@@ -121,7 +124,7 @@ class Monitor:
                 job_id=None if job_id is None else parse_id(job_id),
                 since=None if since is None else to_micros(since, "since"),
                 until=None if until is None else to_micros(until, "until"),
-                contains=check_name(contains, "The text to look for") if contains else None,
+                text=check_name(text, "The text to look for") if text else None,
                 after=None if after is None else parse_id(after, "log line"),
                 newest_first=newest_first,
                 limit=check_int(limit, "limit", 0, 1_000_000),

@@ -100,13 +100,11 @@ def logs(
     job: Annotated[str | None, Option(help="Only about this job.")] = None,
     since: Annotated[str | None, Option(help="From this date, such as '2h ago'.")] = None,
     until: Annotated[str | None, Option(help="Before this date.")] = None,
-    contains: Annotated[str | None, Option(help="With this text.")] = None,
+    text: Annotated[str | None, Option(help="With this text.")] = None,
     limit: Annotated[int, Option(min=0, help="At most this many.")] = TABLE_LIMIT,
     format: RowsFormat = TABLE,
 ) -> None:
-    entries = app.monitor.logs(
-        level=level, source=source, job_id=job, since=since, until=until, contains=contains, limit=limit
-    )
+    entries = app.monitor.logs(level=level, source=source, job_id=job, since=since, until=until, text=text, limit=limit)
     columns = ("at", "level", "source", "message")
     listing(format, entries, (*columns, "job_id"), in_table=columns, empty="No logs.")
 

@@ -132,14 +132,24 @@ def parse_filter(**keys: Any) -> Filter:
 
 
 def parse_where(conditions: Iterable[str]) -> dict[str, list[str]]:
-    """Reads `path=value` texts. A path given twice matches either value."""
+    """Reads `path=value` texts. A path given twice matches either value, and a quoted value also without its quotes."""
     where: dict[str, list[str]] = {}
     for condition in conditions:
         path, equals, value = condition.partition("=")
         if not equals:
             raise InvalidInput(f"A where condition looks like path=value, not {condition!r:.60}.")
-        where.setdefault(path.strip(), []).append(value.strip())
+        where.setdefault(path.strip(), []).extend(dict.fromkeys([unquoted(value.strip()), value.strip()]))
     return where
+
+
+def unquoted(text: str) -> str:
+    """Text without the quotes that people copy or type around it. A phone makes those curly."""
+    if len(text) < 2 or text[0] + text[-1] not in ('""', "''", "\u201c\u201d", "\u2018\u2019"):
+        return text
+    try:
+        return msgspec.json.decode(text, type=str)
+    except (msgspec.DecodeError, UnicodeError):
+        return text[1:-1]
 
 
 def _members(value: Any, name: str) -> list[Any]:

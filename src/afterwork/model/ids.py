@@ -1,6 +1,7 @@
 """Job ids: UUIDv7, carried as canonical text, which sorts by time."""
 
 import hashlib
+import re
 import time
 from collections.abc import Iterable
 from uuid import UUID
@@ -54,6 +55,24 @@ def parse_id(value: object, kind: str = "job") -> str:
 def id_of(thing: object, kind: str = "job") -> str:
     """Takes a job or a batch, or its id."""
     return parse_id(getattr(thing, "id", thing), kind)
+
+
+def short_id(job_id: UUID | str) -> str:
+    """The end of an id, since its start is a time that many jobs share."""
+    return str(job_id)[-8:]
+
+
+def parse_short_id(text: str) -> str:
+    """Also takes it after dots, as a list shows it."""
+    if match := re.fullmatch(r"(?:…|\.+)?([0-9a-f]{8,12})", str(text).strip().lower()):
+        return match[1]
+    raise InvalidInput(f"{text!r:.60} is not a short id, which is the last 8 to 12 characters of a job's id.")
+
+
+def ids_made_after(job_id: str, soonest: int, latest: int) -> tuple[str, str]:
+    """The lowest and highest ids that were made between so many microseconds after this one."""
+    low, high = (min(max(_milliseconds(job_id) + micros // 1000, 0), (1 << 48) - 1) for micros in (soonest, latest))
+    return _bound(low, LOWEST_ID), _bound(high, HIGHEST_ID)
 
 
 def derived_id(created_at: int, seed: str) -> str:

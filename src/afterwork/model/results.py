@@ -305,6 +305,18 @@ class Lag:
 
 
 @dataclass
+class DeadlineState:
+    """A configured `keep_at_most` or `redact_after`, and how it is being met."""
+
+    queue: str  # "*" for every queue that is not listed by name
+    step: Literal["delete", "redact"]
+    after: timedelta
+    held: int  # jobs that holds keep past it
+    lag: Lag | None
+    obstacle: str | None  # why no pass acts on it
+
+
+@dataclass
 class LastPass:
     at: datetime
     errors: list[str]
@@ -325,6 +337,7 @@ class SystemStatus:
     lost_workers: list[WorkerInfo] = field(default_factory=list)  # in the last day, the latest first
     tiers: list[TierState] = field(default_factory=list)
     last_verification: LastVerification | None = None
+    deadlines: list[DeadlineState] = field(default_factory=list)
 
 
 @dataclass

@@ -27,7 +27,7 @@ def find(
     job_id: str | None,
     since: int | None,
     until: int | None,
-    contains: str | None,
+    text: str | None,
     after: str | None,
     newest_first: bool,
     limit: int,
@@ -38,7 +38,7 @@ def find(
     query = query.where(logs.c.job_id == job_id) if job_id else query
     query = query if since is None else query.where(logs.c.at >= since)
     query = query if until is None else query.where(logs.c.at < until)
-    query = query.where(logs.c.message.icontains(contains, autoescape=True)) if contains else query
+    query = query.where(logs.c.message.icontains(text, autoescape=True)) if text else query
     if after:
         # A line that is gone was pruned, so it was older than all that are left.
         at = tx.scalar(select(logs.c.at).where(logs.c.id == after)) or 0

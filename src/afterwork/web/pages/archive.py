@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from afterwork.archive.retention.explain import policy_in_words
 from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
 from afterwork.model.job import LOCAL
-from afterwork.model.results import ArchiveStats, Lag, Usage
+from afterwork.model.results import ArchiveStats, Lag, SystemStatus, TierState, Usage
 from afterwork.web.pages.rendering import render
 from afterwork.web.site import Core, site_of
 
@@ -31,6 +32,7 @@ class Stage:
     place: str
     usage: Usage
     lag: Lag | None
+    reach: TierState
     onward: Route | None  # set where the next stage is this one's target
 
 
@@ -45,7 +47,8 @@ def archive_page(request: Request, app: Core) -> Response:
         stats=stats,
         max_lag=site.max_lag.total_seconds(),
         archive_lag=next((lag for lag in status.lag if lag.step == "archive"), None),
-        stages=_stages(app.settings.tiers, stats, status.lag),
+        stages=_stages(app.settings.tiers, stats, status),
+        deadlines=status.deadlines,
         policy=policy_in_words(app.archive.explain()),
         running=site.operations.running(),
         holds=len(app.holds.list()),
@@ -53,9 +56,16 @@ def archive_page(request: Request, app: Core) -> Response:
     )
 
 
-def _stages(tiers: dict[str, TierSettings], stats: ArchiveStats, lags: list[Lag]) -> list[Stage]:
+@routes.post("/archive/checkpoint")
+def download_checkpoint(app: Core) -> Response:
+    checkpoint = str(app.archive.checkpoint())
+    name = f"afterwork-checkpoint-{app.clock.now():%Y-%m-%d-%H%M%S}.txt"
+    return PlainTextResponse(checkpoint, headers={"Content-Disposition": f'attachment; filename="{name}"'})
+
+
+def _stages(tiers: dict[str, TierSettings], stats: ArchiveStats, status: SystemStatus) -> list[Stage]:
     """The tiers in the order that jobs pass them, then any that are off that route."""
-    route = [LOCAL]
+    route, reach = [LOCAL], {LOCAL: TierState(LOCAL, "up", None)} | {one.name: one for one in status.tiers}
     while target := tiers[route[-1]].route.target:
         route.append(target)
     return [
@@ -63,7 +73,8 @@ def _stages(tiers: dict[str, TierSettings], stats: ArchiveStats, lags: list[Lag]
             name,
             _place(tiers.get(name)),
             stats.by_tier.get(name, Usage()),
-            next((lag for lag in lags if lag.tier == name and lag.step != "archive"), None),
+            next((lag for lag in status.lag if lag.tier == name and lag.step != "archive"), None),
+            reach.get(name, TierState(name, "unknown", None)),
             tiers[name].route if name in route[:-1] else None,
         )
         for name in dict.fromkeys([*route, *tiers, *stats.by_tier])

@@ -11,6 +11,7 @@ from afterwork.model.text import counted
 from afterwork.web import bodies, downloads
 from afterwork.web.bodies import FilterQuery
 from afterwork.web.pages.forms import Asked, Form, read
+from afterwork.web.pages.paging import JobSearch
 from afterwork.web.pages.rendering import go_to
 from afterwork.web.site import Caller, Core
 
@@ -29,7 +30,7 @@ def change_selected(request: Request, app: Core, user: Caller, asked: Asked, for
     ids, verb, changed = [*map(parse_id, form.getlist("id"))], form.get("verb"), 0
     if verb not in ("retry", "cancel") or len(ids) > _PAGE:
         raise InvalidInput(f"Choose retry or cancel, for at most {_PAGE} jobs.")
-    back = read(FilterQuery, asked).written()
+    back = read(JobSearch, asked).address()
     for job_id in ids:
         with suppress(Conflict, JobNotFound):
             app.jobs.retry(job_id, by=user.name) if verb == "retry" else app.jobs.cancel(job_id, by=user.name)

@@ -1,5 +1,6 @@
 """Reads forms and query strings. Unlike the API, they send every field, so a blank one means "not given"."""
 
+import re
 from typing import Annotated, TypeVar, get_origin
 
 from fastapi import Depends, Request
@@ -9,6 +10,9 @@ from starlette.datastructures import QueryParams
 from afterwork.model.errors import InvalidInput, unknown_name
 
 _Model = TypeVar("_Model", bound=BaseModel)
+
+# What mail, chat and paging tools add to a link. Any other unknown name is refused, since it may be a misspelt filter.
+_TRACKING = re.compile(r"(utm|mc|mkt|mtm|pk|ref)_\w+|_\w+|\w+clid|ref|referrer")
 
 
 def filled(fields: QueryParams) -> QueryParams:
@@ -32,7 +36,9 @@ async def _form(request: Request) -> QueryParams:
 
 
 async def _query(request: Request) -> QueryParams:
-    return filled(request.query_params)
+    return filled(
+        QueryParams([item for item in request.query_params.multi_items() if not _TRACKING.fullmatch(item[0])])
+    )
 
 
 Form = Annotated[QueryParams, Depends(_form)]

@@ -1,10 +1,11 @@
-"""The overview, and the queues with their controls."""
+"""The overview, and the pages of queues, tasks and workers."""
 
 from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
 from afterwork.model.results import QueueInfo
-from afterwork.web.pages.charts import RANGES, Chart, chart_of
+from afterwork.model.text import check_choice
+from afterwork.web.pages.charts import RANGES, Chart, Charts
 from afterwork.web.pages.forms import Form
 from afterwork.web.pages.rendering import go_to, render
 from afterwork.web.site import Caller, Core, site_of
@@ -12,33 +13,53 @@ from afterwork.web.site import Caller, Core, site_of
 routes = APIRouter()
 
 _OVERVIEW_QUEUES = 12
-# Each chart is a query of its own.
-_CHARTED_QUEUES = 30
+_OVERVIEW_WORKERS = 8
+
+_QueueRow = tuple[QueueInfo, Chart]
 
 
 @routes.get("/")
 def overview(request: Request, app: Core, last: str = "1h", queue: str | None = None) -> Response:
-    status = app.status(site_of(request).max_lag)
+    status, charts, stats = app.status(site_of(request).max_lag), Charts(app, last), app.archive.stats()
     queues = _with_idle(app, status.queues)
-    busiest = sorted(queues, key=lambda one: (not one.paused, -one.ready))[:_OVERVIEW_QUEUES]
+    worst = sorted([(one, charts.of(one.name)) for one in queues], key=_urgency)[:_OVERVIEW_QUEUES]
+    # A crash loop must not push every live worker off the list.
+    workers = status.lost_workers[: _OVERVIEW_WORKERS // 2] + sorted(status.workers, key=lambda w: w.state == "alive")
+    has_work = stats.jobs_archived or any(one.ready or one.running or one.scheduled for one in queues)
     return render(
         request,
         "overview",
         system=status,
         queues=queues,
-        rows=_charted(app, sorted(busiest, key=lambda one: one.name), last),
-        chart=chart_of(app, last, queue),
+        # Depths change by the second, so they choose the rows but do not order them.
+        rows=sorted(worst, key=lambda row: (-row[1].failure_rate, row[0].name)),
+        workers=workers[:_OVERVIEW_WORKERS],
+        chart=charts.of(queue),
         ranges=RANGES,
         last=last,
         queue=queue,
-        stats=app.archive.stats(),
+        stats=stats,
+        is_empty=not (has_work or app.jobs.page(limit=1, archived=False).items),
     )
 
 
 @routes.get("/queues")
 def queues_page(request: Request, app: Core) -> Response:
-    status = app.status(site_of(request).max_lag)
-    return render(request, "queues", system=status, rows=_charted(app, _with_idle(app, status.queues), "1h"))
+    status, charts = app.status(site_of(request).max_lag), Charts(app, "1h")
+    rows = [(one, charts.of(one.name)) for one in _with_idle(app, status.queues)]
+    return render(request, "queues", system=status, rows=rows)
+
+
+@routes.get("/tasks")
+def tasks_page(request: Request, app: Core, last: str = "1h") -> Response:
+    tasks = app.monitor.tasks(check_choice(last, "range", RANGES))
+    idle = sorted(app.tasks.keys() - {one.task for one in tasks})
+    return render(request, "tasks", tasks=tasks, idle=idle, ranges=RANGES, last=last)
+
+
+@routes.get("/workers")
+def workers_page(request: Request, app: Core) -> Response:
+    return render(request, "workers", workers=app.monitor.workers())
 
 
 @routes.post("/queues/pause")
@@ -60,5 +81,13 @@ def _with_idle(app: App, busy: list[QueueInfo]) -> list[QueueInfo]:
     return [queues[name] for name in sorted(queues)]
 
 
-def _charted(app: App, queues: list[QueueInfo], last: str) -> list[tuple[QueueInfo, Chart | None]]:
-    return [(one, chart_of(app, last, one.name) if n < _CHARTED_QUEUES else None) for n, one in enumerate(queues)]
+def _urgency(row: _QueueRow) -> tuple[float, ...]:
+    queue, chart = row
+    return (
+        -round(chart.failure_rate, 2),
+        not queue.paused,
+        -queue.ready,
+        -chart.failed,
+        -queue.running,
+        -chart.completed,
+    )

@@ -9,16 +9,18 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from afterwork.model.durations import format_duration, roughly
+from afterwork.model.ids import short_id
 from afterwork.model.job import FINAL_STATUSES, Status
 from afterwork.model.results import LEFT_BECAUSE
 from afterwork.model.text import counted, for_terminal, size_text
 from afterwork.schedules.scheduler import schedule_tag
-from afterwork.web.pages import wording
+from afterwork.web.pages import first_steps, wording
 from afterwork.web.site import CSRF_COOKIE, CSRF_KEY, SESSION_COOKIE, USER_KEY, prefix_of, set_cookie, site_of
 
 _NOTICE_COOKIE = "afterwork_notice"
 _NOTICE_SECONDS = 30
 _MOST_NOTICE = 300
+_COMMANDS: tuple[Any, ...] = first_steps.command_line, first_steps.worker_command, first_steps.example_commands
 
 
 def _printable(value: object) -> object:
@@ -39,9 +41,25 @@ _templates.globals.update(
     LEFT_BECAUSE=LEFT_BECAUSE, STATUSES=[*map(str, Status)], FINAL_STATUSES=[*map(str, FINAL_STATUSES)]
 )
 _templates.filters.update(
-    size=size_text, counted=counted, roughly=roughly, duration=format_duration, schedule_tag=schedule_tag
+    size=size_text,
+    counted=counted,
+    roughly=roughly,
+    duration=format_duration,
+    schedule_tag=schedule_tag,
+    short_id=short_id,
 )
-for _name in ("number", "words", "relative", "between", "json_tokens", "json_start", "as_query", "pairs"):
+for _name in (
+    "number",
+    "figure",
+    "percent",
+    "words",
+    "relative",
+    "between",
+    "json_tokens",
+    "json_start",
+    "as_query",
+    "pairs",
+):
     _templates.filters[_name] = getattr(wording, _name)
 
 
@@ -61,6 +79,7 @@ def render(request: Request, page: str, /, *, status: int = 200, **values: Any) 
         now=site_of(request).app.clock.now(),
         notice=notice,
         http_status=status,
+        **{one.__name__: partial(one, site_of(request).app) for one in _COMMANDS},
         **values,
     )
     response = HTMLResponse(html, status)

@@ -1,5 +1,6 @@
 """Values as the pages show them. Everything here returns plain text, which the templates then escape."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
@@ -19,6 +20,16 @@ _MOST_JSON = 100_000
 
 def number(value: float) -> str:
     return f"{value:,.0f}"
+
+
+def figure(value: float) -> str:
+    """A rate, which keeps two digits however small it is."""
+    return number(value) if value >= 10 or not value else f"{value:.{1 - math.floor(math.log10(value))}f}"
+
+
+def percent(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    return f"{share:.0%}" if share in (0, 1) else "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"
 
 
 def words(name: str) -> str:

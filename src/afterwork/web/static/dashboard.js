@@ -1,11 +1,10 @@
-// Every page works without this. It adds the theme switch, live updates, confirmations and shortcuts.
+// Every page works without this. It adds the theme switch, confirmations and shortcuts.
 "use strict";
 
 const root = document.documentElement;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const FIELD = "input:not([type=checkbox], [type=hidden]), select, textarea";
 const THEME = "afterwork-theme";
-const GIVE_UP_MS = 30000;
 
 // This runs before the first paint, so that the other theme never flashes.
 if (localStorage.getItem(THEME)) root.dataset.theme = localStorage.getItem(THEME);
@@ -14,53 +13,6 @@ function switchTheme() {
   const dark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   root.dataset.theme = dark ? "light" : "dark";
   localStorage.setItem(THEME, root.dataset.theme);
-}
-
-// An update must never take away what someone is typing, choosing or copying.
-function mayUpdate(main) {
-  const inUse =
-    main.querySelector(":popover-open, input:checked, .filters details[open], [data-edited], .jobs .pick:hover, :active") ||
-    (main.contains(document.activeElement) && document.activeElement.matches(FIELD)) ||
-    !getSelection().isCollapsed;
-  return !inUse && !document.hidden && root.dataset.updates !== "paused";
-}
-
-function replaceMain(main, fresh) {
-  const stops = "a, button, input, summary, [tabindex]";
-  const focused = all(stops, main).indexOf(document.activeElement);
-  const href = document.activeElement.getAttribute("href");
-  const kept = { details: ["open"], ".scroll, .tabs, .flow, .code": ["scrollLeft", "scrollTop"] };
-  const before = Object.entries(kept).flatMap(([selector, names]) =>
-    names.map((name) => [selector, name, all(selector, main).map((element) => element[name])]),
-  );
-  main.replaceWith(fresh);
-  for (const [selector, name, values] of before) {
-    all(selector, fresh).slice(0, values.length).forEach((element, at) => (element[name] = values[at]));
-  }
-  if (focused >= 0) {
-    const candidates = all(stops, fresh);
-    const same = (element) => element?.getAttribute("href") === href;
-    (same(candidates[focused]) ? candidates[focused] : candidates.find(same))?.focus({ preventScroll: true });
-  }
-}
-
-async function keepUpToDate() {
-  for (let main; (main = document.querySelector("main[data-refresh]")); ) {
-    await new Promise((resume) => setTimeout(resume, main.dataset.refresh * 1000));
-    if (!mayUpdate(main)) continue;
-    try {
-      const reply = await fetch(location.href, { signal: AbortSignal.timeout(GIVE_UP_MS) });
-      if (reply.redirected) return location.reload(); // the session has ended
-      if (!reply.ok) throw new Error(reply.statusText);
-      const page = new DOMParser().parseFromString(await reply.text(), "text/html");
-      if (mayUpdate(main)) {
-        replaceMain(main, page.querySelector("main"));
-        delete root.dataset.updates;
-      }
-    } catch {
-      if (root.dataset.updates !== "paused") root.dataset.updates = "down";
-    }
-  }
 }
 
 function moveAmongRows(by) {
@@ -91,14 +43,9 @@ document.addEventListener("keydown", (event) => {
 document.addEventListener("click", ({ target }) => {
   if (target.closest("[data-switch-theme]")) switchTheme();
   if (target.closest("[data-back]")) history.back();
-  if (target.closest("[data-pause]")) {
-    if (root.dataset.updates === "paused") delete root.dataset.updates;
-    else root.dataset.updates = "paused";
-  }
 });
 
 document.addEventListener("input", ({ target }) => {
-  if (target.matches(FIELD) && !target.closest("[popover]")) target.dataset.edited = "";
   if (target.matches("[data-select-all]")) all("[name=id]").forEach((box) => (box.checked = target.checked));
   all("[data-selected]").forEach((output) => (output.value = `${all("[name=id]:checked").length} selected`));
 });
@@ -126,8 +73,4 @@ document.addEventListener("DOMContentLoaded", () => {
   // An operation's page arrives in reply to a form; with its own address, a reload does not repeat the work.
   const address = document.querySelector("[data-address]")?.dataset.address;
   if (address) history.replaceState(null, "", address);
-  for (const current of all(".side [aria-current], .tabs [aria-current]")) {
-    current.parentElement.scrollLeft = current.offsetLeft - current.parentElement.clientWidth / 3;
-  }
-  keepUpToDate();
 });

@@ -1,0 +1,84 @@
+"""Two lookups that a part of an id narrows: a job by its short id, and the children of a job."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.query.get import Hit, get_jobs
+from afterwork.model.errors import AfterworkError, SegmentDamaged, TierUnavailable
+from afterwork.model.ids import ids_made_after
+from afterwork.model.instants import SECOND
+from afterwork.model.record import Record, id_of_line, lines_of
+from afterwork.model.schedule import is_schedules
+from afterwork.model.segment import Segment
+from afterwork.store import id_parts
+
+# An id's time is corrected in whole seconds, on two machines.
+_SLACK = 3 * SECOND
+# What a look for children may read, so that its time does not depend on how busy the queue was.
+_MOST_ROWS = 10_000
+_MOST_SEGMENTS = 12
+_MOST_SPANS = 5
+
+
+def ending_with(context: ArchiveContext, end: str) -> list[Hit]:
+    """If none is found and a segment that may have one cannot be read, it raises."""
+    ids, segments = context.db.snapshot(lambda tx: id_parts.ending_with(tx, end))
+    failures: list[AfterworkError] = []
+    for segment in segments:
+        try:
+            ids += [job_id for job_id in map(id_of_line, _lines(context, segment)) if job_id.endswith(end)]
+        except (SegmentDamaged, TierUnavailable) as error:
+            failures.append(error)
+    hits = _read(context, ids)
+    if failures and not hits:
+        raise failures[0]
+    return hits
+
+
+def children_of(context: ArchiveContext, parent: Record, limit: int) -> tuple[list[Hit], bool]:
+    """The first of them, and whether that is all. A child's id was made during one of its parent's attempts."""
+    needle, spans = parent.id.encode(), [*_spans(parent, context.clock.micros())]
+    ids: set[str] = set()
+    segments: dict[str, Segment] = {}
+    is_whole = len(spans) <= _MOST_SPANS
+    for low, high in spans[-_MOST_SPANS:]:
+        (rows, all_read), near = context.db.snapshot(
+            lambda tx: (
+                id_parts.rows_between(tx, low, high, needle, most_read=_MOST_ROWS, limit=limit + 2),  # noqa: B023
+                id_parts.segments_between(tx, low, high, _MOST_SEGMENTS + 1),  # noqa: B023
+            )
+        )
+        ids.update(rows)
+        segments |= {segment.id: segment for segment in near}
+        is_whole &= all_read
+    unread = len(segments)
+    with suppress(SegmentDamaged, TierUnavailable):
+        for segment in [*segments.values()][:_MOST_SEGMENTS]:
+            ids.update(id_of_line(line) for line in _lines(context, segment) if needle in line)
+            unread -= 1
+    # A payload may name the parent too.
+    others = sorted(ids - {parent.id})
+    hits = [hit for hit in _read(context, others[:limit]) if hit.record.parent_id == parent.id]
+    return hits, is_whole and not unread and len(others) <= limit
+
+
+def _spans(record: Record, now: int) -> Iterator[tuple[str, str]]:
+    """The ids that were made while it ran. Attempts that follow closely share a span."""
+    spans: list[list[int]] = []
+    for attempt in record.attempts:
+        start, end = attempt.started_at - _SLACK, (attempt.finished_at or now) + _SLACK
+        if spans and start <= spans[-1][1]:
+            spans[-1][1] = end
+        else:
+            spans.append([start, end])
+    return (ids_made_after(record.id, start - record.created_at, end - record.created_at) for start, end in spans)
+
+
+def _lines(context: ArchiveContext, segment: Segment) -> list[bytes]:
+    return [] if is_schedules(segment.queue) else lines_of(context.tiers.plain(segment))
+
+
+def _read(context: ArchiveContext, ids: list[str]) -> list[Hit]:
+    found = get_jobs(context, ids, lambda *_: None) if ids else {}
+    return [hit for _, hit in sorted(found.items()) if not is_schedules(hit.record.queue)]

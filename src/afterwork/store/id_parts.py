@@ -1,0 +1,39 @@
+"""Finds jobs by a part of their ids: the end, which is random, or the start, which is a time."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import String, cast, select
+
+from afterwork.model.ids import hour_range, id_fingerprints
+from afterwork.model.segment import Segment
+from afterwork.store import catalog
+from afterwork.store.tables import finished, jobs, locators, segments
+from afterwork.store.transaction import Tx
+
+
+def ending_with(tx: Tx, end: str) -> tuple[list[str], list[Segment]]:
+    """The ids of the rows that end so, and the segments that may have such a job."""
+    queries = [select(table.c.id).where(cast(table.c.id, String).endswith(end)) for table in (finished, jobs)]
+    marked = select(locators.c.segment_id).where(tx.dialect.contains(locators.c.fingerprints, id_fingerprints([end])))
+    return [job_id for query in queries for job_id in tx.column(query)], _headers(tx, tx.column(marked))
+
+
+def rows_between(tx: Tx, low: str, high: str, needle: bytes, *, most_read: int, limit: int) -> tuple[list[str], bool]:
+    """The first ids in a range whose records have the needle, and whether the range was small enough to read it all."""
+    found, is_whole = [], True
+    for table in (finished, jobs):
+        ids = tx.dialect.by_id(select(table.c.id).where(table.c.id.between(low, high)).order_by(table.c.id))
+        if edge := tx.scalar(ids.limit(1).offset(most_read)):
+            ids, is_whole = ids.where(table.c.id < edge), False
+        found += tx.column(ids.where(tx.dialect.contains(table.c.record, needle)).limit(limit))
+    return found, is_whole
+
+
+def segments_between(tx: Tx, low: str, high: str, limit: int) -> list[Segment]:
+    overlap = locators.c.low_id.between(hour_range(low)[0], high), locators.c.high_id >= low
+    return _headers(tx, tx.column(select(locators.c.segment_id).where(*overlap).distinct().limit(limit)))
+
+
+def _headers(tx: Tx, ids: Iterable[str]) -> list[Segment]:
+    query = select(*catalog.HEADER).where(tx.among(segments.c.id, ids))
+    return [catalog.to_segment(row) for row in tx.rows(query)] if ids else []
