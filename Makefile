@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 LOWEST := .venv-lowest
 # These use every dependency, and take about a minute.
-LOWEST_TESTS := tests/cli tests/schedules tests/transfer tests/contrib/test_django.py \
+LOWEST_TESTS := tests/cli tests/schedules tests/transfer --ignore tests/transfer/sources/test_real_queues.py \
+	tests/contrib/test_django.py \
 	tests/archive/deletion/test_legal.py tests/archive/query/test_matching.py tests/queue/test_secret_values.py \
 	tests/queue/test_tracing.py tests/queue/test_transactions.py tests/store/test_mysql_servers.py \
 	tests/web/test_web_access.py tests/web/test_web_api.py tests/web/test_web_commands.py \

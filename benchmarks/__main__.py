@@ -1,7 +1,7 @@
 import argparse
 
 import servers
-from benchmarks import archiving, limits, migrating, questions, queueing, scale, web, wide
+from benchmarks import archiving, limits, migrating, questions, queueing, scale, taking, web, wide
 from benchmarks.harness import Bench
 
 SECTIONS = {
@@ -13,6 +13,7 @@ SECTIONS = {
     "migrating": migrating.measure,
     "scale": scale.measure,
     "questions": questions.measure,
+    "taking": taking.measure,
     "web": web.measure,
     "wide": wide.measure,
 }
@@ -22,7 +23,7 @@ options.add_argument("sections", nargs="*", default=list(SECTIONS), help=", ".jo
 options.add_argument("--rounds", type=int, default=3)
 options.add_argument("--scale", type=float, default=1, help="a factor for every number of jobs")
 options.add_argument(
-    "--databases", nargs="+", default=list(servers.KINDS), help="for the idle, limits and wide sections"
+    "--databases", nargs="+", default=list(servers.KINDS), help="for the idle, limits, taking and wide sections"
 )
 chosen = options.parse_args()
 with Bench(chosen.rounds, chosen.scale, chosen.databases) as bench:

@@ -9,6 +9,7 @@ from afterwork.api.jobs import Jobs
 from afterwork.api.monitoring import Monitor
 from afterwork.api.queues import Queues
 from afterwork.api.schedules import Schedules
+from afterwork.api.sources import Sources
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import store_configured_guards
 from afterwork.config.loading import ConfigPath, load_settings
@@ -59,6 +60,7 @@ class App:
         self.archive = Archive(self.context, self.jobs)
         self.schedules = Schedules(self.context, self.parts.scheduler)
         self.queues = Queues(self.context)
+        self.sources = Sources(self.context)
         self.holds = Holds(self.context)
         self.monitor = Monitor(self.context)
         self.status = self.monitor.status

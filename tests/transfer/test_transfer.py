@@ -137,6 +137,7 @@ GOOD = "id,task,status,finished_at\n" + "".join(f"{n},t,completed,2025-01-01\n" 
         ("in.csv", GOOD + "x,t,dead\n", "line 1502 has 3 values"),
         ("in.csv", GOOD + 'x,"t,dead,2025-01-01\n', "line 1502 is not valid CSV"),
         ("in.csv", GOOD + "1499,t,dead,2025-01-01\n", "line 1502: An earlier row has the same id"),
+        ("in.csv", GOOD + "0,t,dead,2025-01-01\n", r"line 1502: An earlier row has the same id.*\(line 2\)"),
         ("in.csv", GOOD + "1.23457E+18,t,dead,2025-01-01\n", "rounded by a spreadsheet"),
         ("in.csv", GOOD.encode() + b"x,caf\xe9,dead,2025-01-01\n", "line 1502 is not UTF-8"),
         ("in.csv", "id,task,status\n1,t,dead\n", r"column\(s\) finished_at"),

@@ -173,6 +173,7 @@ def test_ticks_and_open_sections_outlast_updates(sqlite_app, still_page):
 
 def test_the_live_mark_is_true(sqlite_app, still_page):
     page = still_page
+
     def log(*messages):
         for message in messages:
             sqlite_app.monitor.log("info", "api", message)

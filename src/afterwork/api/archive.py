@@ -17,7 +17,6 @@ from afterwork.archive.integrity.takeover import become_copy
 from afterwork.archive.integrity.verify import verify
 from afterwork.archive.retention.archive import Archiver
 from afterwork.archive.retention.explain import explain
-from afterwork.archive.retention.scheduled_pass import run_pass
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy, Policies
 from afterwork.context import actor
 from afterwork.model import results
@@ -34,6 +33,7 @@ from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_liter
 from afterwork.queue.retry import retry_one
 from afterwork.store import catalog, guards, journal
 from afterwork.store.catalog import Totals
+from afterwork.transfer.sources.passes import run_pass
 
 
 class Archive:
@@ -125,7 +125,7 @@ class Archive:
 
     def restore(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes an archived job pending again, with its attempts so far and a fresh budget of them."""
-        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by))
+        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by, self._jobs.tasks))
 
     def purge(
         self,

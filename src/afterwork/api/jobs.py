@@ -67,6 +67,10 @@ class Jobs:
         self._tasks = tasks
         self._enqueuer = enqueuer
 
+    @property
+    def tasks(self) -> Iterable[Task[..., Any]]:
+        return self._tasks.values()
+
     def require_tasks(self) -> None:
         if not self._tasks:
             raise ConfigError(
@@ -237,7 +241,7 @@ class Jobs:
 
     def retry(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a finished job pending again, whether it is archived or not."""
-        return self._context.keyring.to_job(retry_one(self._context, "retry", parse_id(job_id), by))
+        return self._context.keyring.to_job(retry_one(self._context, "retry", parse_id(job_id), by, self.tasks))
 
     def retry_matching(
         self,
@@ -252,7 +256,7 @@ class Jobs:
         wanted = _required(parse_filter(**filter), "retry")
         details = {"filter": wanted.outline()} | ({"rate": rate} if rate else {})
         operation = self._context.operation("retry", by, wanted.queue, None, **details)
-        rerun = Rerun(self._context, operation, interval=parse_rate(rate).interval if rate else 0)
+        rerun = Rerun(self._context, operation, interval=parse_rate(rate).interval if rate else 0, tasks=self.tasks)
         return rerun.matching(wanted, dry_run=dry_run, on_progress=on_progress)
 
     def erase(
@@ -301,8 +305,7 @@ class Jobs:
         on_progress: OnProgress | None = None,
     ) -> ImportResult:
         """Adds the finished jobs of an export, or of another system's history. Doing it twice adds nothing."""
-        from afterwork.transfer.import_ import Import
-        from afterwork.transfer.parsing import ImportOptions
+        from afterwork.transfer.import_ import Import, ImportOptions
 
         options = ImportOptions(queue, columns or {}, date_order)
         return Import(self._context, path, options, actor(by)).run(dry_run, on_progress)

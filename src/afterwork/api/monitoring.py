@@ -6,6 +6,7 @@ from uuid import UUID
 
 from afterwork.api.deadline_states import deadline_states
 from afterwork.api.queues import Queues
+from afterwork.api.sources import Sources, source_problems
 from afterwork.api.stuck import stuck_work, workers_of
 from afterwork.api.task_stats import task_stats
 from afterwork.archive.context import ArchiveContext
@@ -77,7 +78,10 @@ class Monitor:
             for queue, steps in held.items()
             for step, jobs in steps.items()
         ]
-        more = lost, tiers, verified, deadline_states(context.policies, refused, lags, held)
+        sources = Sources(context).list(measure=False) if context.db.identity.role == "queue" else []
+        problems += source_problems(sources, last.errors if last else (), allowed)
+        warnings += [warning for source in sources for warning in source.warnings]
+        more = lost, tiers, verified, deadline_states(context.policies, refused, lags, held), sources
         return SystemStatus(not problems, problems, warnings, queues, alive, lags, last, held, *more)
 
     def workers(self) -> list[WorkerInfo]:

@@ -30,6 +30,7 @@ COMMANDS = {
     "web": ("web:web", "Serve the dashboard, the HTTP API and metrics. With no token set, print a login link."),
     "jobs": ("jobs:commands", "Find, inspect, enqueue, cancel, retry, export and import jobs."),
     "sql": ("sql:sql", "Answer a question in SQL, over live jobs and every tier."),
+    "sources": ("sources:commands", "Take finished jobs from other queues' tables."),
     "archive": ("archive:commands", "Archive, restore and purge jobs, and look after the tiers."),
 }
 

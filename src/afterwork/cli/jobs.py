@@ -181,6 +181,8 @@ def import_(
     lines = [
         f"{'Would import' if dry_run else 'Imported'} {counted(result.imported)}; times with no zone are read as UTC."
     ]
+    if result.updated:
+        lines.append(f"{'Would add' if dry_run else 'Added'} new attempts to {counted(result.updated)} already here.")
     if result.unparsed:
         lines.append(f"Not all of the arguments of {counted(result.unparsed)} could be read, or can be searched.")
     report(format, result, *lines, *([f"Left out {reasons_text(left_out)}."] if left_out else []))

@@ -84,6 +84,10 @@ def status(
         say()
         lags = [(lag.step, lag.queue, lag.tier, roughly(lag.seconds), lag.oldest_at) for lag in found.lag]
         table(("step", "queue", "tier", "behind_by", "oldest"), lags) if lags else say("Retention is up to date.")
+        if found.sources:
+            say()
+            read = [(one.name, one.action, one.taken, one.last_run_at, not one.error) for one in found.sources]
+            table(("source", "action", "taken", "last_run_at", "ok"), read)
     last = found.last_pass
     last_pass = f"{text_of(last.at)} UTC, {'failed' if last.errors else 'fine'}" if last else "none yet"
     verdict = [f"Warning: {text}" for text in found.warnings] + [f"Problem: {text}" for text in found.problems]

@@ -20,6 +20,7 @@ def pass_(app: App, by: By = None, format: Format = TABLE) -> None:
     result = app.archive.run_scheduled_pass(by=by)
     counts = {
         "Archived": result.jobs_archived,
+        **({"taken from sources": result.jobs_taken} if app.settings.sources else {}),
         "moved": result.jobs_moved,
         "deleted": result.jobs_deleted + result.jobs_dropped,
         "redacted": result.jobs_redacted,

@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import Annotated
 
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.config.sources import SourceKeys
 from afterwork.model.durations import parse_age, parse_limit, parse_rate
 from afterwork.model.keys import Key, Keys, as_given, optional
 from afterwork.model.text import between, check_name, one_of
@@ -52,6 +53,7 @@ SECTIONS: dict[str, tuple[type[Keys], ...]] = {
     "archive": (ArchivalPolicy, ArchivalConfig, Passes, Route),
     "archive.queues.*": (ArchivalPolicy,),
     "tiers.*": (Location, Route),
+    "sources.*": (Location, SourceKeys),
     "queues.*": (QueueLimits,),
     "encryption": (Encryption,),
 }

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.config.sections import SECTIONS, Encryption, General, Location, Passes, QueueLimits, Route
+from afterwork.config.sources import SourceKeys, SourceSettings
 from afterwork.model.errors import ConfigError, InvalidInput, unknown_name
 from afterwork.model.job import LOCAL
 from afterwork.model.keys import Keys, keys_of
@@ -32,6 +33,7 @@ class Settings:
     passes: Passes
     tiers: dict[str, TierSettings]  # the queue's own database is the tier "local"
     queue_limits: dict[str, QueueLimits]
+    sources: dict[str, SourceSettings]
     keys: str = field(repr=False)
     signing_key: str = field(repr=False)
 
@@ -70,6 +72,7 @@ def parse_settings(layers: Iterable[Mapping[str, Any]], environ: Mapping[str, st
         passes=_read(Passes, "archive", archive),
         tiers=tiers,
         queue_limits={name: _read(QueueLimits, f"queues.{name}", table) for name, table in limits.items()},
+        sources={name: _source(name, table, environ) for name, table in merged["sources"].items()},
         keys=str(encryption.keys or environ.get(str(encryption.keys_env), "")),
         signing_key=str(encryption.signing_key or environ.get(str(encryption.signing_key_env), "")).strip(),
     )
@@ -147,6 +150,12 @@ def _tier(name: str, section: str, url: str | ConfigError, table: Table) -> Tier
         if route.target is None and "move_after" in table:
             raise InvalidInput("move_after needs a target to move to.")
         return TierSettings(check_name(name, "A tier name", 50), url, route)
+
+
+def _source(name: str, table: Table, environ: Mapping[str, str]) -> SourceSettings:
+    url = _url(table, f"sources.{name}", environ)
+    with _section(f"sources.{name}"):
+        return SourceSettings(name, url, SourceKeys.among(table))
 
 
 def _check_routes(tiers: dict[str, TierSettings]) -> None:

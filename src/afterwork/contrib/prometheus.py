@@ -10,7 +10,7 @@ from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.model.durations import Duration
 from afterwork.model.errors import needs_extra
 from afterwork.model.job import Outcome
-from afterwork.model.results import DurationBucket, QueueInfo, SystemStatus, Usage
+from afterwork.model.results import DurationBucket, QueueInfo, SourceInfo, SystemStatus, Usage
 from afterwork.store.activity import BUCKETS
 from afterwork.worker.options import ROLES
 
@@ -41,6 +41,7 @@ class AfterworkCollector(Collector):
         yield from _queues(queues)
         yield from _attempts(buckets, queues)
         yield from _health(status)
+        yield from _sources(status.sources)
         yield from _tiers({name: Usage() for name in app.settings.tiers} | app.archive.stats().by_tier)
 
 
@@ -94,6 +95,17 @@ def _health(status: SystemStatus) -> Iterator[Metric]:
     last = status.last_pass
     yield _instant("last_pass", "When a retention pass last ended", last.at if last else None)
     yield _instant("last_good_pass", "When one last ended without errors", last.last_good_at if last else None)
+
+
+def _sources(sources: list[SourceInfo]) -> Iterator[Metric]:
+    failed = {one.name: one.error is not None for one in sources}
+    yield _gauge("source_failed", "1 if the last run on the source failed.", "source", failed)
+    lags = {one.name: one.lag_seconds or 0 for one in sources}
+    yield _gauge("source_lag_seconds", "The time since a run last took all that was due.", "source", lags)
+    taken = CounterMetricFamily("afterwork_source_jobs", "Jobs taken from the source.", labels=["source"])
+    for one in sources:
+        taken.add_metric([one.name], one.taken)
+    yield taken
 
 
 def _instant(name: str, help: str, at: datetime | None) -> Metric:

@@ -107,6 +107,10 @@ class TierUnavailable(AfterworkError):
     tier: str | None = None
 
 
+class SourceError(AfterworkError):
+    """Another queue's database cannot be used, or its tables are not as expected."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """The sentence for a misspelt name, with the nearest right one."""
     names = sorted(known)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from uuid import UUID
 
 import msgspec
@@ -16,6 +16,8 @@ HIGHEST_ID = "ffffffff-ffff-ffff-ffff-ffffffffffff"
 
 _HOUR_MS = 3_600_000
 FINGERPRINT_SIZE = 3
+TAIL = slice(14, None)  # what follows an id's time
+_WITH_VARIANT = {f"{digit:x}": f"{digit & 3 | 8:x}" for digit in range(16)}
 
 
 _correction_ms = 0
@@ -75,11 +77,29 @@ def ids_made_after(job_id: str, soonest: int, latest: int) -> tuple[str, str]:
     return _bound(low, LOWEST_ID), _bound(high, HIGHEST_ID)
 
 
+def parse_ids(values: Sequence[object]) -> list[str]:
+    try:
+        return msgspec.to_builtins(msgspec.convert(values, list[UUID]))  # type: ignore[no-any-return]
+    except msgspec.ValidationError:
+        return [*map(parse_id, values)]
+
+
 def derived_id(created_at: int, seed: str) -> str:
     """A UUIDv7 that is the same each time, for a job that another system named."""
-    random_bits = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:10])
-    fixed = (created_at // 1000) << 80 | 0x7 << 76 | 0b10 << 62
-    return str(UUID(int=fixed | random_bits & ~(0xF << 76 | 0b11 << 62)))
+    return retimed(derived_ids([0], [seed])[0], created_at)
+
+
+def derived_ids(seconds: Sequence[int], seeds: Iterable[str]) -> list[str]:
+    heads = {second: _bound(second * 1000, "") for second in set(seconds)}
+    hashes = [hashlib.sha256(seed.encode()).hexdigest() for seed in seeds]
+    return [
+        f"{heads[second]}-7{bits[1:4]}-{_WITH_VARIANT[bits[4]]}{bits[5:8]}-{bits[8:20]}"
+        for second, bits in zip(seconds, hashes, strict=True)
+    ]
+
+
+def retimed(job_id: str, micros: int) -> str:
+    return _bound(micros // 1000, job_id)
 
 
 def is_derived(job_id: str, seed: str) -> bool:

@@ -13,6 +13,8 @@ from afterwork.model.segment import Segment
 DESTROYING = frozenset({"purge", "delete", "drop", "erase", "redact", "forget"})
 _SIGNED_ACTIONS = DESTROYING | {"archive", "move", "release", "reconcile"}
 
+RECEIPT_SIZE = 8  # bytes for each row
+
 # What a digest covers. The checksum stands for the body. This list must never change.
 _DIGESTED = (
     *("salt", "id", "format", "queue", "status", "created_min", "created_max", "finished_min", "finished_max"),
@@ -51,6 +53,17 @@ class Ending(Struct, frozen=True, omit_defaults=True, gc=False):
     done_at: int | None = None
 
 
+class Receipt(Struct, frozen=True, array_like=True, gc=False):
+    """Rows of a source that finished within one hour, and were taken."""
+
+    id: str
+    source: str
+    hour: int
+    weight: int  # what the source gives as the sum of those rows
+    digests: bytes  # of each one's key and finish
+    segment: str | None  # that their jobs went into; None if they were here already
+
+
 class Entry(Struct, omit_defaults=True):
     number: int = 0
     previous: str = ""
@@ -65,12 +78,13 @@ class Entry(Struct, omit_defaults=True):
     floors: dict[str, int] = {}
     spared: dict[str, bool] = {}
     unproved: bool = False  # it enters things as they stand, and nothing earlier vouches for them
+    receipts: list[Receipt] = []
 
     @property
     def changes_history(self) -> bool:
         """Whether it needs a signature. A process without the key may still cancel a job, or add a hold."""
         changes = self.dropped or self.added or self.erased or self.released or self.endings or self.unproved
-        return bool(changes) or any(line.action in _SIGNED_ACTIONS for line in self.lines)
+        return bool(changes or self.receipts) or any(line.action in _SIGNED_ACTIONS for line in self.lines)
 
 
 class Stored(NamedTuple):

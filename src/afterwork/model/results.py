@@ -22,6 +22,8 @@ LEFT_BECAUSE = {
     "already_present": "already here",
     "interrupted": "run that has not ended",
     "files": "file(s) still to be deleted from a tier",
+    "no_task": "from another system, with no task of that name here",
+    "arguments": "from another system, whose arguments are cut short or do not fit the task",
     "erased_before": "erased here before",
 }
 
@@ -86,6 +88,7 @@ class PassResult:
     duration: timedelta = timedelta()
     errors: list[str] = field(default_factory=list)
     jobs_redacted: int = 0
+    jobs_taken: int = 0  # from sources
 
     @property
     def ok(self) -> bool:
@@ -137,6 +140,42 @@ class ImportResult:
     erased: int = 0  # refused, because they were erased here
     unfinished: int = 0  # left out
     unparsed: int = 0  # rows of the file whose arguments are cut short or cannot be parsed
+    updated: int = 0  # here already, and now with the attempts that they have had since
+
+
+@dataclass
+class SourceResult:
+    name: str
+    dry_run: bool
+    taken: int = 0
+    updated: int = 0  # here already, and now with what has happened to them since
+    already_present: int = 0
+    erased: int = 0  # not taken, because they were erased or purged here
+    deleted: int = 0  # rows, at the source
+    left: int = 0  # rows that a move has left there for now, as they are still needed or have changed
+    refused: int = 0  # rows that cannot be taken, and stay there
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+
+@dataclass
+class SourceInfo:
+    name: str
+    kind: str
+    action: str
+    after_seconds: float
+    database: str | None = None  # without its password
+    backlog: int | None = None  # jobs that are due and not taken; None if the source was not asked, or is down
+    # How long the oldest of them has been due. With no backlog known, the time since a run last took them all.
+    lag_seconds: float | None = None
+    taken: int = 0  # ever
+    last_run_at: datetime | None = None
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -338,6 +377,7 @@ class SystemStatus:
     tiers: list[TierState] = field(default_factory=list)
     last_verification: LastVerification | None = None
     deadlines: list[DeadlineState] = field(default_factory=list)
+    sources: list[SourceInfo] = field(default_factory=list)  # as their last runs found them
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 from uuid import UUID
 
 import msgspec
@@ -17,9 +18,12 @@ from afterwork.model.errors import Conflict, InvalidInput, JobNotFound
 from afterwork.model.filter import TIMES, Filter
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import FINAL_STATUSES, Status
+from afterwork.model.matching import is_imported
 from afterwork.model.record import NULL, Record
 from afterwork.model.results import OnProgress, RetryResult
 from afterwork.model.schedule import is_schedules
+from afterwork.queue.imported import Imported
+from afterwork.queue.task import Task
 from afterwork.store import jobs, journal, unique_keys
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
@@ -28,14 +32,17 @@ _WHY_NOT = {
     "redacted": "was redacted, so its arguments are gone",
     "hold": "is under a hold that would then no longer match it",
     "unique_key": "has a unique key that an unfinished job holds",
+    "no_task": "came from another system, and no task here has its name or alias (a command needs --app to see them)",
+    "arguments": "came from another system, and its arguments are cut short or do not fit the task",
 }
+Tasks = Iterable[Task[..., Any]]
 
 
 class _KeyTaken(Exception):
     pass
 
 
-def retry_one(context: ArchiveContext, action: str, job_id: str, by: str | None) -> Record:
+def retry_one(context: ArchiveContext, action: str, job_id: str, by: str | None, tasks: Tasks = ()) -> Record:
     """A restore differs from a retry only in that the job must be archived."""
     operation = context.operation(action, by, job_id=job_id)
     while True:
@@ -44,7 +51,7 @@ def retry_one(context: ArchiveContext, action: str, job_id: str, by: str | None)
             raise JobNotFound(f"Job {job_id} is not in the archive; it is live, and {hit.record.status}.")
         if hit.record.finished_at is None:
             raise Conflict(f"Job {job_id} is still {hit.record.status}.")
-        rerun = Rerun(context, dataclasses.replace(operation, queue=hit.record.queue))
+        rerun = Rerun(context, dataclasses.replace(operation, queue=hit.record.queue), tasks=tasks)
         rerun.make_pending([hit])
         for why in rerun.result.skipped_because:
             raise Conflict(f"Job {job_id} cannot run again: it {_WHY_NOT[why]}.")
@@ -53,11 +60,13 @@ def retry_one(context: ArchiveContext, action: str, job_id: str, by: str | None)
 
 
 class Rerun:
-    def __init__(self, context: ArchiveContext, operation: Operation, *, interval: int = 0) -> None:
+    def __init__(self, context: ArchiveContext, operation: Operation, *, interval: int = 0, tasks: Tasks = ()) -> None:
         """`interval` is the time between two jobs, in microseconds."""
         self._context = context
         self._operation = operation
         self._interval = interval
+        self._imported = Imported(context, tasks)
+        self._fitted: dict[str, Record] = {}
         self._replay: str | None = None
         self._next_at = context.clock.micros()
         self.result = RetryResult(UUID(operation.id), dry_run=False)
@@ -90,7 +99,8 @@ class Rerun:
             taken = chosen if self.result.dry_run else removal.take(tx, chosen)
             now = self._context.clock.micros()
             start = max(self._next_at, now)
-            records = [self._pending(hit.record, start + place * self._interval) for place, hit in enumerate(taken)]
+            ready = [self._fitted.get(hit.record.id, hit.record) for hit in taken]
+            records = [self._pending(record, start + place * self._interval) for place, record in enumerate(ready)]
             if records and not self.result.dry_run:
                 rows = [jobs.to_row(record, now, place) for place, record in enumerate(records)]
                 if not any(record.unique_key for record in records):
@@ -115,7 +125,7 @@ class Rerun:
 
     def _choose(self, tx: Tx, hits: Sequence[Hit], guard: Guard) -> tuple[list[Hit], list[str]]:
         held = unique_keys.held(tx, [hit.record.unique_key for hit in hits if hit.record.unique_key])
-        chosen, skipped = [], []
+        chosen, skipped, self._fitted = [], [], {}
         for hit in hits:
             record = hit.record
             if record.redacted:
@@ -126,10 +136,21 @@ class Rerun:
                 skipped.append("unique_key")
             elif record.status == "completed" and record.replay and record.replay == self._replay:
                 skipped.append("already_retried")
+            elif is_imported(record) and not record.revivals and (why := self._fit(record, guard)):
+                skipped.append(why)
             else:
                 chosen.append(hit)
                 held.update([record.unique_key] if record.unique_key else [])
         return chosen, skipped
+
+    def _fit(self, record: Record, guard: Guard) -> str | None:
+        """Why a job from another system cannot run here, if it cannot."""
+        if isinstance(fitted := self._imported.fit(record), str):
+            return fitted
+        if fitted.payload != record.payload and guard.objection(record) == "hold" != guard.objection(fitted):
+            return "hold"
+        self._fitted[record.id] = fitted
+        return None
 
     def _pending(self, record: Record, run_at: int) -> Record:
         attempts = record.attempts

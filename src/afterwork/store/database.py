@@ -16,7 +16,7 @@ from afterwork.model.errors import AfterworkError, DatabaseBusy, DatabaseUnavail
 from afterwork.model.forks import at_fork
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
-from afterwork.store.dialects.base import LOCK_WAIT, Mode
+from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode
 from afterwork.store.migrations import Identity, Role
 from afterwork.store.session import Plan
 from afterwork.store.transaction import Tx
@@ -40,7 +40,7 @@ class Database:
         parsed = parse_url(url)
         self.label = describe(parsed)
         self.clock = clock
-        self.dialect = dialect_for(parsed)
+        self.dialect = self._choose_dialect(dialect_for(parsed))
         self.engine = self.dialect.create_engine()
         self._role = role
         self.signing_key = signing_key
@@ -163,6 +163,9 @@ class Database:
         if kind is DatabaseUnavailable:
             return kind(f"Cannot reach {self.label}: {cause}.")
         return kind(f"{self.label} refused a statement: {cause}.")
+
+    def _choose_dialect(self, dialect: Dialect) -> Dialect:
+        return dialect
 
     def _apply_migrations(self, role: Role) -> int:
         return self._run(lambda tx: migrations.migrate(tx, role, self.label), "write")

@@ -144,6 +144,11 @@ floors = _table("floors", _key("queue", QUEUE), *_columns(keep_at_least=BigInteg
 
 erased = _table("erased", _key("id", ID))
 
+receipts = _table(
+    "receipts", _key("id", ID), *_columns(source=QUEUE, hour=BigInteger, jobs=Integer, weight=BigInteger, digests=BYTES)
+)
+Index("afterwork_receipts_hour", receipts.c.source, receipts.c.hour)
+
 queues = _table(
     "queues",
     _key("name", QUEUE),

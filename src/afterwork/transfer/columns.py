@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from afterwork.archive.format.columns import COLUMNS
 from afterwork.model.errors import InvalidInput, unknown_name
+from afterwork.transfer.layouts import DUMPS
 
 REQUIRED = ("id", "task", "status", "finished_at")
+
+Matched = dict[str, tuple[str, ...]]  # for each of our names, the file's columns
 
 # For each column, the names that it goes by. The first that a file has wins.
 _NAMES = {name: [name] for name in COLUMNS} | {
@@ -22,6 +25,9 @@ _NAMES = {name: [name] for name in COLUMNS} | {
     "traceback": ["traceback"],
     "worker": ["worker"],
 }
+# What a job from another system can say. Any other column of its row is kept as a log line.
+FOREIGN = {*REQUIRED, "queue", "created_at", "started_at", "payload", "args", "call", "result", "tags", "worker"}
+FOREIGN |= {"error", "errors", "traceback"}
 
 
 class Columns:
@@ -29,30 +35,29 @@ class Columns:
         """`chosen` maps our column names to a file's own."""
         for name in chosen.keys() - _NAMES.keys():
             raise InvalidInput(unknown_name("column", name, _NAMES))
-        self._names = {ours: [*map(_key, names)] for ours, names in _NAMES.items()}
-        self._names = {ours: [_key(theirs)] for ours, theirs in chosen.items()} | {
-            ours: names for ours, names in self._names.items() if ours not in chosen
-        }
         self._chosen = chosen
 
-    def match(self, written: Iterable[str]) -> dict[str, str]:
-        """Maps each recognised name of a file to ours."""
+    def match(self, written: Iterable[str]) -> Matched:
         by_key: dict[str, list[str]] = {}
         for name in written:
             by_key.setdefault(_key(name), []).append(name)
-        matched: dict[str, str] = {}
-        for ours, keys in self._names.items():
-            if names := next((by_key.pop(key) for key in keys if key in by_key), None):
-                if len(names) > 1:
-                    raise InvalidInput(f"The column {names[0]!r} appears twice.")
-                matched[names[0]] = ours
+        wanted = {ours: [[theirs]] for ours, theirs in self._chosen.items()}
+        known = {name: name for layout in DUMPS for name in layout.names if _key(name) in by_key}
+        if not by_key.keys() & {"task", "taskname"} and (dump := next((d for d in DUMPS if not d.lacks(known)), None)):
+            wanted |= {ours: [[*theirs]] for ours, theirs in dump.mapping(known).items() if ours not in wanted}
+        wanted |= {ours: [[name] for name in names] for ours, names in _NAMES.items() if ours not in wanted}
+        matched: Matched = {}
+        for ours, choices in wanted.items():
+            for names in next((names for names in choices if all(_key(name) in by_key for name in names)), ()):
+                first, *more = by_key.pop(_key(names))
+                if more:
+                    raise InvalidInput(f"The column {first!r} appears twice.")
+                matched[ours] = (*matched.get(ours, ()), first)
         return matched
 
-    def missing(self, matched: Mapping[str, str]) -> list[str]:
+    def missing(self, matched: Matched) -> list[str]:
         return [
-            self._chosen.get(name, name)
-            for name in dict.fromkeys([*REQUIRED, *self._chosen])
-            if name not in matched.values()
+            self._chosen.get(name, name) for name in dict.fromkeys([*REQUIRED, *self._chosen]) if name not in matched
         ]
 
 

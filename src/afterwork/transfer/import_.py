@@ -1,31 +1,78 @@
 """Adds the finished jobs of a file. All of it is checked before any of it is written."""
 
 import os
-import tempfile
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO
-
-import msgspec
+from typing import Any, NamedTuple
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp, reseal_all, store_locally
-from afterwork.archive.query.get import get_jobs
-from afterwork.archive.query.search import BATCH_JOBS
 from afterwork.model.errors import InvalidInput, UnsupportedFormat
-from afterwork.model.matching import is_partly_unread
-from afterwork.model.record import Record
+from afterwork.model.ids import TAIL
+from afterwork.model.instants import SECOND, DateOrder
+from afterwork.model.matching import SOURCE_TAG, is_partly_unread
+from afterwork.model.needles import may_be_unread
+from afterwork.model.record import Record, decode_record
 from afterwork.model.results import ImportResult, OnProgress
-from afterwork.model.segment import BATCH_BYTES
-from afterwork.store import finished, journal, lookup, meta
+from afterwork.model.text import check_choice, check_queue
+from afterwork.store import finished, journal
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
-from afterwork.transfer.columns import Columns
-from afterwork.transfer.files import read_rows
-from afterwork.transfer.parsing import ImportOptions, Parser
+from afterwork.transfer import cells, earlier
+from afterwork.transfer.columns import FOREIGN, Columns
+from afterwork.transfer.exported import ExportParser
+from afterwork.transfer.files import Chunk, read_chunks
+from afterwork.transfer.foreign import ForeignParser, Rows
+from afterwork.transfer.intake import Admitted, Earlier, Intake, alias_of
+from afterwork.transfer.spool import Spool
 
-_Entry = tuple[Record, Stamp | None]
-_decode_batch = msgspec.json.Decoder(list[_Entry]).decode
+
+@dataclass(frozen=True)
+class ImportOptions:
+    queue: str | None  # for rows that name none
+    columns: Mapping[str, str]
+    date_order: DateOrder | None
+
+
+class _Batch(NamedTuple):
+    rows: list[tuple[Any, ...]]  # of the finished table, each beginning with its id and ending with its line
+    stamps: list[Stamp | None]
+    aliases: dict[int, str]
+
+
+class _Parsed(NamedTuple):
+    records: list[Record]
+    stamps: list[Stamp | None]
+    places: Sequence[int]
+
+
+class _Repeats:
+    """Finds two rows for one run of one job that differ. It keeps 24 bytes of each row."""
+
+    _BUCKETS = 256
+
+    def __init__(self) -> None:
+        self._buckets = [array("q") for _ in range(self._BUCKETS)]
+
+    def note(self, runs: Iterator[object], lines: Iterator[bytes], numbers: Iterator[int]) -> None:
+        buckets, count = self._buckets, self._BUCKETS
+        for noted in zip(map(hash, runs), map(hash, lines), numbers, strict=True):
+            buckets[noted[0] % count].extend(noted)
+
+    def first_conflict(self) -> tuple[int, int] | None:
+        """The numbers of the later row and of the earlier one."""
+        conflicts = []
+        for bucket in self._buckets:
+            seen: dict[int, tuple[int, int]] = {}
+            if len(set(bucket[::3])) < len(bucket) // 3:
+                for number, run, line in sorted(zip(bucket[2::3], bucket[::3], bucket[1::3], strict=True)):
+                    if seen.setdefault(run, (line, number))[0] != line:
+                        conflicts.append((number, seen[run][1]))
+        return min(conflicts, default=None)
 
 
 class Import:
@@ -34,71 +81,111 @@ class Import:
         self._context = context
         self._path = Path(path)
         self._columns = Columns(options.columns)
-        self._parser = Parser(options, context.settings.max_payload_size)
+        order: Any = options.date_order and check_choice(options.date_order, "date order", ("dmy", "mdy"))
+        self._order: DateOrder | None = order or None
+        self._max_size = context.settings.max_payload_size
+        self._foreign = ForeignParser(check_queue(options.queue or "imported"), self._max_size, self._order)
         self._operation = Operation("import", by, context.db.now())
+        self._undated_queues: set[str] = set()
 
     def run(self, dry_run: bool, on_progress: OnProgress | None) -> ImportResult:
         """An import that is interrupted is completed by running it again."""
-        result, done = ImportResult(dry_run), 0
-        with tempfile.TemporaryFile() as checked:
+        result, done, database = ImportResult(dry_run), 0, self._context.db
+        intake = Intake(self._context, dry_run=dry_run)
+        with Spool[_Batch](_Batch) as checked, Spool[list[tuple[str, str]]](list[tuple[str, str]]) as undated:
             try:
-                total = self._check(checked, result)
+                total = self._check(checked, undated, result)
             except (InvalidInput, UnsupportedFormat) as error:
                 raise type(error)(f"Nothing was imported from {self._path.name}: {error}") from None
-            checked.seek(0)
-            for batch in map(_decode_batch, checked):
-                run = self._context.db.read if dry_run else self._context.db.write
-                added, erased = run(lambda tx: self._add(tx, batch, dry_run))  # noqa: B023
-                self._context.db.dialect.make_way()
-                result.imported += added
-                result.erased += erased
-                result.already_present += len(batch) - added - erased
-                done += len(batch)
+            found = self._find_earlier(chain.from_iterable(undated))
+            for batch in checked:
+                add = partial(self._add, intake=intake, batch=batch, found=found, dry_run=dry_run)
+                counts = (database.read if dry_run else database.write)(add).counts
+                database.dialect.make_way()
+                result.imported += counts["new"]
+                result.updated += counts["updated"]
+                result.erased += counts["erased"]
+                result.already_present += counts["present"]
+                done += len(batch.rows)
                 if on_progress:
                     on_progress(done, total)
         return result
 
-    def _check(self, spool: IO[bytes], result: ImportResult) -> int:
-        total = 0
-        for batch in self._batches(result):
-            spool.write(msgspec.json.encode(batch) + b"\n")
-            total += len(batch)
+    def _check(self, checked: Spool[_Batch], undated: Spool[list[tuple[str, str]]], result: ImportResult) -> int:
+        total, repeats, unit = 0, _Repeats(), "line"
+        for chunk in read_chunks(self._path, self._columns):
+            records, stamps, places = self._parse_or_name(chunk)
+            result.unfinished += len(chunk.numbers) - len(records)
+            if not records:
+                continue
+            rows, aliases, unit = finished.to_rows(records), {}, chunk.unit
+            lines = [row[-1] for row in rows]
+            if may_be_unread(b"".join(lines)):
+                doubtful = (record for record, line in zip(records, lines, strict=True) if may_be_unread(line))
+                result.unparsed += sum(map(is_partly_unread, doubtful))
+            runs: Iterator[object] = (record.id for record in records)
+            if not chunk.is_export:
+                runs = ((record.id, (record.finished_at or 0) // SECOND) for record in records)
+                if "created_at" in chunk.rows.mapping:
+                    aliases = {at: alias for at, alias in enumerate(map(alias_of, records)) if alias}
+                else:
+                    undated.add([(record.id, record.tags[0].removeprefix(SOURCE_TAG)) for record in records])
+                    self._undated_queues.update(record.queue for record in records)
+            repeats.note(runs, iter(lines), map(chunk.numbers.__getitem__, places))
+            checked.add(_Batch(rows, stamps, aliases))
+            total += len(rows)
+        if conflict := repeats.first_conflict():
+            later, first = conflict
+            raise InvalidInput(f"{unit} {later}: An earlier row has the same id, but other contents ({unit} {first}).")
         return total
 
-    def _batches(self, result: ImportResult) -> Iterator[list[tuple[msgspec.Raw, Stamp | None]]]:
-        batch, size = [], 0
-        seen: dict[str, int] = {}
-        for row in read_rows(self._path, self._columns):
-            try:
-                entry = self._parser.parse(row)
-                if entry is None:
-                    result.unfinished += 1
-                    continue
-                result.unparsed += is_partly_unread(entry[0])
-                line = msgspec.json.encode(entry[0])
-                if seen.setdefault(entry[0].id, hash(line)) != hash(line):
-                    raise InvalidInput("An earlier row has the same id, but other contents.")
-            except InvalidInput as error:
-                raise InvalidInput(f"{row.place}: {error}") from None
-            batch.append((msgspec.Raw(line), entry[1]))
-            size += len(line)
-            if len(batch) == BATCH_JOBS or size >= BATCH_BYTES:
-                yield batch
-                batch, size, seen = [], 0, {}
-        if batch:
-            yield batch
+    def _parse_or_name(self, chunk: Chunk) -> _Parsed:
+        try:
+            return self._parse(chunk, chunk.rows)
+        except InvalidInput:
+            for at, number in enumerate(chunk.numbers):
+                try:
+                    self._parse(chunk, chunk.rows.pick([at]))
+                except InvalidInput as error:
+                    raise InvalidInput(f"{chunk.unit} {number}: {error}") from None
+            raise
 
-    def _add(self, tx: Tx, batch: list[_Entry], dry_run: bool) -> tuple[int, int]:
-        if not dry_run:
-            meta.lock_for_adding_history(tx)
-        by_id = {record.id: (record, stamp) for record, stamp in batch}
-        present = get_jobs(self._context, list(by_id))
-        # Read second, so that a job erased meanwhile is in at least one of the two.
-        erased = lookup.erased_among(tx, list(by_id))
-        new = [entry for job_id, entry in by_id.items() if job_id not in present and job_id not in erased]
-        if new and not dry_run:
-            finished.add(tx, [record for record, stamp in new if stamp is None])
-            for sealed in reseal_all([(record, stamp) for record, stamp in new if stamp], self._context.archival):
-                store_locally(tx, sealed)
-            journal.record(tx, self._operation, len(new))
-        return len(new), len(erased)
+    def _parse(self, chunk: Chunk, rows: Rows) -> _Parsed:
+        if chunk.is_export:
+            ours = Rows({name: rows.columns[theirs[0]] for name, theirs in rows.mapping.items()}, {})
+            return _Parsed(*ExportParser(chunk.form, self._max_size, self._order).parse(ours))
+        columns: dict[str, Sequence[Any]] = {name: cells.filled(column) for name, column in rows.columns.items()}
+        mapping = {ours: theirs for ours, theirs in rows.mapping.items() if ours in FOREIGN}
+        for name in [mapping[one][0] for one in ("payload", "args", "result") if one in mapping]:
+            columns[name] = cells.binary(columns[name])
+        records, places = self._foreign.parse(Rows(columns, mapping))
+        return _Parsed(records, [None] * len(records), places)
+
+    def _find_earlier(self, undated: Iterator[tuple[str, str]]) -> Earlier:
+        found: dict[str, str] = {}
+        while window := dict(islice(undated, earlier.AT_ONCE)):
+            wanted = {job_id[TAIL]: source_id for job_id, source_id in window.items()}
+            here = earlier.unambiguous(earlier.find_earlier(self._context, wanted, self._undated_queues))
+            found |= {job_id[TAIL]: other for job_id in window if (other := here.get(job_id[TAIL], job_id)) != job_id}
+        return found
+
+    def _add(self, tx: Tx, intake: Intake, batch: _Batch, found: Earlier, dry_run: bool) -> Admitted:
+        rows, stamps, aliases = batch
+        doubtful = set(intake.doubtful(tx, [row[0] for row in rows], aliases, found))
+        admitted = intake.admit(tx, {at: decode_record(rows[at][-1]) for at in doubtful}, found)
+        admitted.counts["new"] += len(rows) - len(doubtful)
+        if dry_run or (len(doubtful) == len(rows) and not admitted.records):
+            return admitted
+        new = [(rows[at], stamp) for at, stamp in enumerate(stamps) if at not in doubtful]
+        stamp_of = {job_id: stamps[at] for at, job_id in admitted.stored_as.items()}
+        # What the ledger covers stays covered.
+        now = Stamp(self._operation.at, "manual", self._operation.by)
+        stamp_of |= {job_id: stamp_of[job_id] or now for job_id, old in admitted.replaced.items() if old.segment}
+        entries = [(record, stamp_of[record.id]) for record in admitted.records]
+        entries += [(decode_record(row[-1]), stamp) for row, stamp in new if stamp]
+        finished.add_rows(tx, [row for row, stamp in new if stamp is None])
+        finished.add(tx, [record for record, stamp in entries if stamp is None])
+        for sealed in reseal_all([(record, stamp) for record, stamp in entries if stamp], self._context.archival):
+            store_locally(tx, sealed)
+        journal.record(tx, self._operation, len(new) + len(admitted.records))
+        return admitted

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
-from afterwork.archive.retention.scheduled_pass import WORKERS, run_pass
+from afterwork.archive.retention.scheduled_pass import WORKERS
 from afterwork.context.oplog import logger
 from afterwork.model.errors import AfterworkError, UnsupportedFormat
 from afterwork.model.job import Outcome
 from afterwork.queue.task import Task
 from afterwork.store import claims
+from afterwork.transfer.sources.passes import run_pass
 from afterwork.worker import chores
 from afterwork.worker.attempts import Attempts
 from afterwork.worker.claimer import Claimer

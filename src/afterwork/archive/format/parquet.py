@@ -52,13 +52,14 @@ def write_row_group(writer: Any, rows: Sequence[dict[str, Any]]) -> None:
     writer.write_table(pa.Table.from_pylist(rows, SCHEMA), row_group_size=len(rows))
 
 
-def read_file(path: Path) -> Iterator[dict[str, Any]]:
+def read_file(path: Path) -> Iterator[list[dict[str, Any]]]:
+    """The rows of each row group."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             for part in range(file.num_row_groups):
                 table = file.read_row_group(part)
                 check_format(max(table["afterwork_format"].to_pylist(), default=0))
-                yield from to_rows(table)
+                yield to_rows(table)
     except (KeyError, TypeError, pa.ArrowException) as error:
         raise InvalidInput(f"it is not a whole Parquet export of Afterwork ({error}).") from None
 

@@ -9,6 +9,7 @@ from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.integrity.adopt import adopt, take_out, was_erased, write_steadily
 from afterwork.archive.integrity.catch_up import CaughtUp, LedgerBroken, catch_up
+from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.integrity.takeover import choose_source
 from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.archive.retention.garbage import collect_garbage
@@ -21,7 +22,7 @@ from afterwork.model.record import redact
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
 from afterwork.model.text import counted
-from afterwork.store import catalog, garbage, journal, ledger, lookup, meta
+from afterwork.store import catalog, garbage, journal, ledger, lookup, meta, receipts
 from afterwork.store.journal import Operation
 from afterwork.store.ledger_opening import begin_again, ensure_open
 from afterwork.store.transaction import Tx
@@ -64,6 +65,7 @@ class Reconciliation:
         self._forget_awaited(lost, forget_missing)
         self._erase_again()
         self._purge_again(self._state.replay.returned - needed)
+        database.write(_restore_receipts)
         self._finish(copies, new_ledger)
         return result
 
@@ -237,3 +239,13 @@ class Reconciliation:
             return True
 
         return self._context.db.read(check)
+
+
+def _restore_receipts(tx: Tx) -> None:
+    """So that a source gives again the jobs that were lost, and none that were purged."""
+    replay = Replay().read(ledger.entries(tx))
+    lost = replay.with_forerunners(replay.forgotten - replay.segments.keys())
+    for stored in ledger.entries(tx):
+        if b'"receipts":' in stored.text and (entry := stored.read()):
+            void = [one for one in entry.receipts if one.segment in lost]
+            receipts.restore(tx, [one for one in entry.receipts if one not in void], void)

@@ -31,6 +31,7 @@ class Replay:
         self.floors: dict[str, int] = {}
         self.spared: dict[str, bool] = {}
         self._successions: list[tuple[tuple[str, ...], tuple[str, ...], bool]] = []
+        self.forgotten: set[str] = set()  # segments that were lost, and given up
         self.breaks: list[str] = []  # in the chain itself
         self.problems: list[str] = []
         # Of the entries after the trusted ones:
@@ -58,6 +59,14 @@ class Replay:
             if not accounted or not needed.isdisjoint(added):
                 needed.update(dropped)
         return needed
+
+    def with_forerunners(self, segment_ids: Iterable[str]) -> set[str]:
+        """These segments, and those that their jobs were in before."""
+        found = set(segment_ids)
+        for dropped, added, _ in reversed(self._successions):
+            if not found.isdisjoint(added):
+                found.update(dropped)
+        return found
 
     def _follow(self, stored: Stored, entry: Entry | None) -> None:
         last, number = self.head, stored.number
@@ -110,6 +119,7 @@ class Replay:
         self.entry_of |= dict.fromkeys(entry.added, number)
         self.digests |= {segment_id: one.digest for segment_id, one in entry.added.items()}
         if entry.dropped:
+            self.forgotten.update(entry.dropped if "forget" in actions else ())
             self._successions.append((tuple(entry.dropped), tuple(entry.added), actions <= _ACCOUNTED))
 
     def _change_rest(self, entry: Entry) -> None:

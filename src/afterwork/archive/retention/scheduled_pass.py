@@ -24,7 +24,7 @@ from afterwork.config.settings import TierSettings
 from afterwork.model.errors import AfterworkError, DatabaseUnavailable, OutOfStep, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.instants import span, to_datetime
-from afterwork.model.results import LastPass, PassResult
+from afterwork.model.results import LastPass, PassResult, SourceResult
 from afterwork.model.segment import Segment
 from afterwork.store import activity, catalog, finished, logs, meta, unique_keys, workers
 from afterwork.store.journal import Operation
@@ -33,12 +33,16 @@ from afterwork.store.transaction import Tx
 WORKERS = "worker_pool"  # who the journal names for a pass that no person asked for
 REASON = "automatic"
 
+Take = Callable[[], list[SourceResult]]
+
 _LOG_BATCH = 5000
 
 
-def run_pass(context: ArchiveContext, by: str, should_stop: Callable[[], bool] = lambda: False) -> PassResult:
+def run_pass(
+    context: ArchiveContext, by: str, should_stop: Callable[[], bool] = lambda: False, take: Take = list
+) -> PassResult:
     context.db.require_queue("run a retention pass")
-    return _Pass(context, by, should_stop).run()
+    return _Pass(context, by, should_stop, take).run()
 
 
 def last_pass(tx: Tx) -> LastPass | None:
@@ -66,7 +70,8 @@ def routes(tiers: dict[str, TierSettings]) -> dict[str, Route]:
 class _Pass:
     """Each step fails alone: its error is logged and reported, and the next step runs."""
 
-    def __init__(self, context: ArchiveContext, by: str, should_stop: Callable[[], bool]) -> None:
+    def __init__(self, context: ArchiveContext, by: str, should_stop: Callable[[], bool], take: Take) -> None:
+        self._take = take
         self._context = context
         self._by = by
         self._should_stop = should_stop
@@ -82,6 +87,7 @@ class _Pass:
             self._fail(str(error), logging.CRITICAL)
         steps = [
             self._sync,
+            self._take_from_sources,
             self._meet_deadlines,
             self._archive,
             self._merge,
@@ -102,6 +108,13 @@ class _Pass:
         context.log.flush()
         self._result.duration = timedelta(seconds=time.monotonic() - started)
         return self._result
+
+    def _take_from_sources(self) -> None:
+        for source in self._take():
+            self._result.jobs_taken += source.taken
+            if source.error:
+                self._fail(source.error)
+            self._now = self._context.db.now()
 
     def _meet_deadlines(self) -> None:
         context, result, met = self._context, self._result, []

@@ -60,6 +60,7 @@ _LEDGER_COLUMNS = (
 _LEDGER_TABLES = {
     "ledger": ("number", "number:bigint entry:bytes signature:name?"),
     "ledger_copies": ("name", "name:name content:bytes"),
+    "receipts": ("id", "id:id source:queue hour:bigint jobs:integer weight:bigint digests:bytes"),
     "task_activity": (
         "width, minute, task, outcome, bucket",
         "width:smallint minute:bigint task:name outcome:word bucket:smallint attempts:bigint micros:bigint",
@@ -91,5 +92,7 @@ def _add_ledger(dialect: Dialect) -> Plan[None]:
     for table, (key, columns) in _LEDGER_TABLES.items():
         listed = ", ".join(_column(dialect.name, *column.split(":")) for column in columns.split())
         yield text(f"CREATE TABLE IF NOT EXISTS afterwork_{table} ({listed}, PRIMARY KEY ({key})){options}"), None
+    if not (yield dialect.find_index("afterwork_receipts_hour"), None):
+        yield text("CREATE INDEX afterwork_receipts_hour ON afterwork_receipts (source, hour)"), None
     if not (yield text("SELECT 1 FROM afterwork_meta WHERE name = 'ledger'"), None):
         yield text("INSERT INTO afterwork_meta VALUES ('ledger', '')"), None

@@ -1,0 +1,228 @@
+"""Lists, reads and deletes the finished rows of another queue's table. It needs no index but the primary key."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from afterwork.store.foreign.schema import Schema
+from afterwork.store.transaction import Tx
+
+HOUR = 3_600_000  # in milliseconds, like every time here
+
+Row = tuple[Any, ...]
+
+_PAGE = 10_000
+_MOST_HOURS_NAMED = 2000
+_HASH = {"postgresql": "hashtext(CAST({} AS text))", "mysql": "CRC32({})", "sqlite": "crc32({})"}
+
+
+class Child(NamedTuple):
+    """A table whose rows belong to a job."""
+
+    schema: Schema
+    column: str
+    parent_column: str
+
+
+class Ending(NamedTuple):
+    """The rows of a child table that say when a job finished."""
+
+    child: Child
+    at: str
+    column: str
+    values: tuple[str, ...]
+
+
+class Tally(NamedTuple):
+    """The rows of one status that finished within one hour. The weight changes if any is swapped for another."""
+
+    status: str | None
+    hour: int | None
+    rows: int
+    weight: int
+    first: int | None
+
+
+@dataclass
+class ForeignTable:
+    schema: Schema
+    key: tuple[str, ...]
+    status: str | None
+    finished: tuple[str, ...] | Ending  # of several columns, the latest counts
+    children: Mapping[str, Child] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.schema.types]
+
+    def tally(self, tx: Tx, until: int) -> list[Tally]:
+        hour = "at DIV" if tx.dialect.name == "mysql" else "at /"
+        sums = f"status, {hour} {HOUR}, COUNT(*), SUM(at + hash - {hour} {HOUR} * {HOUR}), MIN(at)"
+        rows = _fetch(tx, f"SELECT {sums} FROM {self._listing()} WHERE at IS NULL OR at <= {until:d} GROUP BY 1, 2")
+        return [Tally(status, hour, rows, int(weight or 0), first) for status, hour, rows, weight, first in rows]
+
+    def list_rows(
+        self,
+        tx: Tx,
+        until: int,
+        statuses: Collection[str],
+        hours: Collection[int],
+        also: Sequence[str],
+        on_page: Callable[[list[Row]], object],
+    ) -> None:
+        """Gives each row's finish, hash, size, key and the columns in `also`, earliest first."""
+        named = [self.schema.value(column) for column in (*self.key, *also)]
+        listing = self._listing(f"{self.schema.size()} AS size", *(f"{one} AS c{n}" for n, one in enumerate(named)))
+        where = f"at BETWEEN {min(hours) * HOUR:d} AND {until:d}"
+        where += f" AND status IN ({_literals(tx, statuses)})" if self.status else ""
+        if len(hours) <= _MOST_HOURS_NAMED:
+            where += f" AND at {'DIV' if tx.dialect.name == 'mysql' else '/'} {HOUR} IN ({_literals(tx, hours)})"
+        columns = ["at", "hash", "size", *(f"c{n}" for n in range(len(named)))]
+        query = f"SELECT {', '.join(columns)} FROM {listing} WHERE {where} ORDER BY at"
+        if tx.dialect.name == "postgresql":
+            tx.dialect.run(tx, f"DECLARE listing NO SCROLL CURSOR FOR {query}")
+            while page := _fetch(tx, f"FETCH {_PAGE} FROM listing"):
+                on_page(page)
+            return
+        cursor = tx.driver.cursor(*([_unbuffered()] if tx.dialect.name == "mysql" else []))
+        cursor.execute(query)
+        while page := cursor.fetchmany(_PAGE):
+            on_page([*page])
+
+    def read(self, tx: Tx, keys: Sequence[Row]) -> list[Row]:
+        """Whole rows. Each ends with what `delete` needs to see that it is unchanged."""
+        values = [*map(self.schema.value, self.columns), *self._version(tx)]
+        return self._select(tx, values, keys)
+
+    def key_of(self) -> Callable[[Row], Row]:
+        places = [self.columns.index(column) for column in self.key]
+        return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+
+    def read_children(self, tx: Tx, rows: Sequence[Row]) -> dict[str, dict[Any, list[Row]]]:
+        """By table, and then by the value that ties them to their job."""
+        found: dict[str, dict[Any, list[Row]]] = {}
+        for name, (schema, column, parent_column) in self.children.items():
+            found[name], place = {}, [*schema.types].index(column)
+            order = ", ".join(f"t.{schema.quote(one)}" for one in schema.key or (column,))
+            query = f"SELECT {', '.join(map(schema.value, schema.types))} FROM {schema.sql} t"
+            where = _among(tx, schema, column, self._ties(parent_column, rows))
+            for row in _fetch(tx, f"{query} WHERE {where} ORDER BY {order}"):
+                found[name].setdefault(row[place], []).append(row)
+        return found
+
+    def delete(self, tx: Tx, rows: Sequence[Row], children: Mapping[str, Mapping[Any, list[Row]]]) -> int:
+        """Deletes those that are as they were read and that nobody has locked, with their children."""
+        key_of, version = self.key_of(), self._version(tx)
+        keys, lock = [*map(key_of, rows)], "" if tx.dialect.name == "sqlite" else " FOR UPDATE SKIP LOCKED"
+        if version:
+            now = set(self._select(tx, [*map(self.schema.value, self.key), *version], keys, lock))
+            same = [row for key, row in zip(keys, rows, strict=True) if (*key, row[-1]) in now]
+        else:
+            now = set(self._select(tx, [*map(self.schema.value, self.columns)], keys, lock))
+            same = [row for row in rows if row in now]
+        for name, found in self.read_children(tx, same).items() if same else ():
+            place = self.columns.index(self.children[name].parent_column)
+            same = [row for row in same if found.get(row[place]) == children[name].get(row[place])]
+        for schema, column, parent_column in self.children.values() if same else ():
+            _delete(tx, schema, _among(tx, schema, column, self._ties(parent_column, same), ""))
+        for where in self._by_key(tx, [*map(key_of, same)], ""):
+            _delete(tx, self.schema, where)
+        return len(same)
+
+    def _version(self, tx: Tx) -> list[str]:
+        # A view has no xmin, and no primary key either.
+        return ["CAST(t.xmin AS text)"] if tx.dialect.name == "postgresql" and self.schema.key else []
+
+    def _ties(self, column: str, rows: Sequence[Row]) -> set[Any]:
+        return set(map(itemgetter(self.columns.index(column)), rows)) - {None}
+
+    def _select(self, tx: Tx, values: Sequence[str], keys: Sequence[Row], suffix: str = "") -> list[Row]:
+        query = f"SELECT {', '.join(values)} FROM {self.schema.sql} t"
+        if tx.dialect.name == "mysql" and self.schema.key:
+            query += " FORCE INDEX (PRIMARY)"
+        return [row for where in self._by_key(tx, keys) for row in _fetch(tx, f"{query} WHERE {where}{suffix}")]
+
+    def _by_key(self, tx: Tx, keys: Sequence[Row], prefix: str = "t.") -> Iterable[str]:
+        """One condition for each value of the key's leading columns."""
+        groups: dict[Row, list[Any]] = {}
+        for key in keys:
+            groups.setdefault(key[:-1], []).append(key[-1])
+        for leading, last in groups.items():
+            parts = zip(self.key, [*([value] for value in leading), last], strict=True)
+            yield " AND ".join(_among(tx, self.schema, column, values, prefix) for column, values in parts)
+
+    def _listing(self, *more: str) -> str:
+        schema, joined = self.schema, ""
+        if isinstance(self.finished, Ending):
+            (child, column, parent_column), at, kind, values = self.finished
+            ends = f"CAST(t.{child.quote(kind)} AS text) IN ({', '.join(map(repr, values))})"
+            latest = f"SELECT t.{child.quote(column)} AS job, MAX({child.milliseconds(at)}) AS at FROM {child.sql} t"
+            joined = f" LEFT JOIN ({latest} WHERE {ends} GROUP BY 1) e ON e.job = t.{schema.quote(parent_column)}"
+            finish = "e.at"
+        elif len(self.finished) == 1:
+            finish = schema.milliseconds(self.finished[0])
+        else:
+            each = ", ".join(f"COALESCE({schema.milliseconds(column)}, 0)" for column in self.finished)
+            finish = f"NULLIF({'max' if schema.dialect == 'sqlite' else 'GREATEST'}({each}), 0)"
+        as_text = "CHAR" if schema.dialect == "mysql" else "text"
+        status = f"CAST(t.{schema.quote(self.status)} AS {as_text})" if self.status else "NULL"
+        hashed = _HASH[schema.dialect].format(f"t.{schema.quote(self.key[-1])}")
+        columns = ", ".join([f"{status} AS status", f"{finish} AS at", f"{hashed} AS hash", *more])
+        # The offset keeps PostgreSQL from working the finish out again wherever it is used.
+        fence = " OFFSET 0" if schema.dialect == "postgresql" else ""
+        return f"(SELECT {columns} FROM {schema.sql} t{joined}{fence}) listing"
+
+
+def read_column(tx: Tx, schema: Schema, column: str, after: int | None = None) -> list[Row]:
+    """A page of a table's `id` and one other column."""
+    where = "" if after is None else f" WHERE t.id > {after:d}"
+    return _fetch(tx, f"SELECT t.id, {schema.value(column)} FROM {schema.sql} t{where} ORDER BY t.id LIMIT 500")
+
+
+def _fetch(tx: Tx, query: str) -> list[Row]:
+    cursor = tx.driver.cursor()
+    cursor.execute(query)
+    return [*cursor.fetchall()]
+
+
+def _delete(tx: Tx, schema: Schema, where: str) -> None:
+    if tx.dialect.name == "mysql" and schema.key and where.startswith(schema.quote(schema.key[0])):
+        # Left to itself the planner may scan a small table, and wait for its workers' rows.
+        tx.dialect.run(tx, "SET sql_safe_updates = 1")
+        tx.dialect.run(tx, f"DELETE FROM {schema.sql} WHERE {where}")
+        tx.dialect.run(tx, "SET sql_safe_updates = 0")
+    else:
+        tx.driver.cursor().execute(f"DELETE FROM {schema.sql} WHERE {where}")
+
+
+def _among(tx: Tx, schema: Schema, column: str, values: Collection[Any], prefix: str = "t.") -> str:
+    named = f"{prefix}{schema.quote(column)}"
+    if tx.dialect.name == "postgresql" and schema.form(column) != "bytes":
+        # One constant of no stated type is read as an array of the column's own, and far faster than a list.
+        listed = msgspec.json.encode([*values]).decode()
+        if "\\" not in listed:
+            return f"{named} = ANY({_literals(tx, [f'{{{listed[1:-1]}}}'])})"
+    return f"{named} IN ({_literals(tx, values) or 'NULL'})"
+
+
+def _literals(tx: Tx, values: Iterable[Any]) -> str:
+    dialect = tx.dialect.name
+
+    def literal(value: Any) -> str:
+        if isinstance(value, bytes):
+            return f"decode('{value.hex()}', 'hex')" if dialect == "postgresql" else f"x'{value.hex()}'"
+        if not isinstance(value, str):
+            return repr(value)
+        escaped = (value if dialect == "sqlite" else value.replace("\\", "\\\\")).replace("'", "''")
+        return f"E'{escaped}'" if dialect == "postgresql" else f"'{escaped}'"
+
+    return ",".join(map(literal, values))
+
+
+def _unbuffered() -> Any:
+    from pymysql.cursors import SSCursor
+
+    return SSCursor

@@ -1,0 +1,198 @@
+"""Adds jobs from elsewhere, each once. A job that has run again there gains the attempts that are new."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+from msgspec.structs import replace
+
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.deletion import removal
+from afterwork.archive.deletion.guard import Guard
+from afterwork.archive.query.get import Hit, get_jobs
+from afterwork.model.errors import DatabaseBusy
+from afterwork.model.ids import TAIL, retimed
+from afterwork.model.instants import SECOND
+from afterwork.model.matching import is_imported
+from afterwork.model.record import MAX_ATTEMPTS, NULL, Record, encode_record
+from afterwork.store import lookup, meta, presence
+from afterwork.store.transaction import Tx
+
+Verdict = Literal["new", "updated", "present", "erased"]
+# By the tail of its id, the id under which an earlier run of a job may be here.
+Earlier = Mapping[str, str]
+Here = Mapping[str, Record]
+
+_MILLISECOND = 1000
+
+
+@dataclass
+class Admitted:
+    """What is to be stored. The earlier forms of the updated jobs have been taken out."""
+
+    records: list[Record] = field(default_factory=list)
+    replaced: dict[str, Hit] = field(default_factory=dict)
+    counts: Counter[Verdict] = field(default_factory=Counter)
+    stored_as: dict[int, str] = field(default_factory=dict)  # by its place, the id of each that was looked at closely
+
+
+class Intake:
+    def __init__(self, context: ArchiveContext, *, dry_run: bool, corrects: bool = False) -> None:
+        """With `corrects`, other contents for the same run are a correction, since their row is about to go."""
+        self._context = context
+        self._dry_run = dry_run
+        self._corrects = corrects
+
+    def doubtful(self, tx: Tx, ids: Sequence[str], aliases: Mapping[int, str], earlier: Earlier) -> list[int]:
+        """The places of the jobs that may be known here. The others are new, and stay so until the commit."""
+        if not self._dry_run:
+            meta.lock_for_adding_history(tx)
+        known = self._context.db.snapshot(lambda tx: presence.maybe_known(tx, [*ids, *aliases.values()]))
+        if len(set(ids)) < len(ids):
+            known |= {job_id for job_id, times in Counter(ids).items() if times > 1}
+        if not known and not earlier:
+            return []
+        return [at for at, one in enumerate(ids) if one in known or aliases.get(at) in known or one[TAIL] in earlier]
+
+    def admit(self, tx: Tx, arrivals: Mapping[int, Record], earlier: Earlier, taken: Iterable[int] = ()) -> Admitted:
+        """Judges the doubtful jobs. One that was `taken` before, and is not here, was deleted on purpose."""
+        admitted, taken = Admitted(), set(taken)
+        if not arrivals:
+            return admitted
+        ids = sorted({one for record in arrivals.values() for one in _places(record, earlier)})
+        hits = get_jobs(self._context, ids)
+        # Read second, so that a job erased meanwhile is in at least one of the two.
+        erased = lookup.erased_among(tx, ids)
+        here, changed = {job_id: hit.record for job_id, hit in hits.items()}, {}
+        guard = cache(lambda: Guard(self._context, in_step=True))
+        for at, record in sorted(arrivals.items(), key=lambda pair: pair[1].finished_at or 0):
+            places = _places(record, earlier)
+            if not erased.isdisjoint(places) or (at in taken and here.keys().isdisjoint(places)):
+                admitted.counts["erased"] += 1
+                continue
+            judge = self._judge if _is_foreign(record) else self._judge_export
+            verdict, stored = judge(record, places, here, guard)
+            admitted.counts[verdict] += 1
+            if verdict in ("new", "updated"):
+                here[stored.id] = changed[stored.id] = stored
+                admitted.stored_as[at] = stored.id
+        admitted.records = [*changed.values()]
+        admitted.replaced = {job_id: hits[job_id] for job_id in changed.keys() & hits.keys()}
+        old = [*admitted.replaced.values()]
+        if old and not self._dry_run and len(removal.take(tx, old)) < len(old):
+            raise DatabaseBusy("A job that is being updated keeps moving; try again.")
+        return admitted
+
+    def _judge(self, new: Record, places: list[str], here: Here, guard: Callable[[], Guard]) -> tuple[Verdict, Record]:
+        def may_change(old: Record) -> bool:
+            # One that has run here has a history of its own.
+            return not (old.revivals or old.redacted or guard().holds_as_finished(old))
+
+        found = [here[one] for one in places if one in here and (one != new.id or _is_same_job(here[one], new))]
+        for old in (one for one in found if _has_run(one, new)):
+            if not self._corrects or old.redacted or _says_all_of(old, new):
+                return "present", new
+            if old.payload == new.payload and may_change(old):
+                return "updated", _corrected(old, new)
+        for old in (one for one in found if not _has_run(one, new)):
+            if old.payload == new.payload and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS and may_change(old):
+                return "updated", _merged(old, new)
+        if places[-1] in here:
+            return "present", new
+        return "new", replace(new, id=places[-1]) if new.id in here else new
+
+    def _judge_export(
+        self, new: Record, _: list[str], here: Here, guard: Callable[[], Guard]
+    ) -> tuple[Verdict, Record]:
+        if (old := here.get(new.id)) is None:
+            return "new", new
+        before, now = ([(one.started_at, one.outcome) for one in record.attempts] for record in (old, new))
+        goes_on = new.revivals > old.revivals and now[: len(before)] == before and old.payload == new.payload
+        return "updated" if goes_on and old.finished_at and not guard().holds_as_finished(old) else "present", new
+
+
+def _is_foreign(record: Record) -> bool:
+    """Whether it is as another system told of it. An export may have one that has run here since."""
+    return is_imported(record) and bool(record.attempts) and not record.revivals
+
+
+def alias_of(record: Record) -> str | None:
+    """The id that the job has if it came without its time of creation, or through release 0.1.0."""
+    ended = max((record.finished_at or 0) // SECOND, 0)
+    return None if ended == record.created_at // SECOND else retimed(record.id, ended * SECOND)
+
+
+def _places(record: Record, earlier: Earlier) -> list[str]:
+    """Every id under which the job may be here. The last is for a run that cannot join the job of the first."""
+    if not _is_foreign(record):
+        return [record.id]
+    mark = zlib.crc32(encode_record(record)) % 999 + 1
+    apart = retimed(record.id, max(record.finished_at or 0, 0) // SECOND * SECOND + mark * _MILLISECOND)
+    return [record.id, *filter(None, (alias_of(record), earlier.get(record.id[TAIL]))), apart]
+
+
+def _is_same_instant(one: int | None, other: int | None) -> bool:
+    """A dump or a spreadsheet may have cut or rounded either."""
+    if one is None or other is None:
+        return False
+    unit = next((unit for unit in (SECOND, _MILLISECOND) if not (one % unit and other % unit)), 1)
+    return abs(one - other) < unit
+
+
+def _has_run(old: Record, new: Record) -> bool:
+    return any(_is_same_instant(attempt.finished_at, new.finished_at) for attempt in old.attempts)
+
+
+def _is_same_job(old: Record, new: Record) -> bool:
+    """Two databases may each have a job 7 of one task, made within the same second."""
+    if not (old.attempts and new.attempts):
+        return False
+    first, other = old.attempts[0], new.attempts[0]
+    undated = old.created_at == first.finished_at or new.created_at == other.finished_at
+    return undated or _is_same_instant(old.created_at, new.created_at) or first.started_at == other.started_at
+
+
+def _says_all_of(old: Record, new: Record) -> bool:
+    if not _is_same_instant(old.finished_at, new.finished_at):
+        return True  # it has run since
+    kept, last = old.attempts[-1], new.attempts[-1]
+    same = (old.status, old.payload, old.result, kept.error, kept.traceback)
+    logged = {line.message for line in kept.logs}.issuperset(line.message for line in last.logs)
+    return (
+        logged
+        and set(old.tags) >= set(new.tags)
+        and same == (new.status, new.payload, new.result, last.error, last.traceback)
+    )
+
+
+def _corrected(old: Record, new: Record) -> Record:
+    """The job with the later word on its last run."""
+    kept, last = old.attempts[-1], new.attempts[-1]
+    logs = (*kept.logs, *(line for line in last.logs if all(line.message != one.message for one in kept.logs)))
+    before = kept.result if old.result in (NULL, new.result) else str(old.result, "utf-8")
+    attempts = (*old.attempts[:-1], replace(last, number=kept.number, logs=logs, result=before))
+    return _joined(old, new, replace(new, attempts=attempts))
+
+
+def _merged(old: Record, new: Record) -> Record:
+    first, second = sorted((old, new), key=lambda one: one.finished_at or 0)
+    ended = replace(first.attempts[-1], result=None if first.result == NULL else str(first.result, "utf-8"))
+    # What a row lists of earlier runs is less than was taken of them. What is stored here is all kept.
+    later = [one for one in second.attempts if (one.finished_at or 0) > (first.finished_at or 0)]
+    earlier = [*first.attempts[:-1], ended]
+    if second is old:
+        earlier, later = [ended], [*old.attempts]
+    attempts = sorted((*earlier, *later), key=lambda one: one.finished_at or 0)
+    numbered = tuple(replace(one, number=number) for number, one in enumerate(attempts, 1))
+    return _joined(old, new, replace(second, attempts=numbered))
+
+
+def _joined(old: Record, new: Record, latest: Record) -> Record:
+    """It keeps the id, queue and tags by which holds and policies know it."""
+    tags, created = tuple(dict.fromkeys((*old.tags, *new.tags))), min(old.created_at, new.created_at)
+    return replace(
+        latest, id=old.id, queue=old.queue, created_at=created, tags=tags, archived_at=None, archived_by=None
+    )

@@ -1,0 +1,1 @@
+"""Takes finished jobs straight from other queues' tables."""

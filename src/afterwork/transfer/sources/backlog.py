@@ -1,0 +1,135 @@
+"""Which of a source's rows are due and have no receipt.
+
+No high-water mark is kept, since a row may commit long after the finish that it states. Instead the source sums up
+its rows by the hour of their finish, and only an hour whose sum differs from that of its receipts is listed.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from hashlib import blake2b
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import msgspec
+
+from afterwork.archive.context import ArchiveContext
+from afterwork.model.errors import InvalidInput
+from afterwork.model.instants import span, to_datetime
+from afterwork.model.ledger import RECEIPT_SIZE
+from afterwork.model.text import counted
+from afterwork.store import receipts
+from afterwork.store.foreign.table import HOUR, Ending, Row
+from afterwork.transfer import cells
+from afterwork.transfer.sources.reader import Reader
+from afterwork.transfer.spool import Spool
+
+
+class Listed(NamedTuple):
+    at: int  # its finish, in milliseconds, as the source's clock reads
+    weight: int
+    size: int
+    key: Row
+    also: Row
+    digest: bytes
+    taken: bool
+
+
+class Backlog:
+    def __init__(self, context: ArchiveContext, name: str, reader: Reader, cutoff: int) -> None:
+        self._context, self._name, self._reader, table = context, name, reader, reader.table
+        local = not isinstance(table.finished, Ending) and table.schema.is_local_time(table.finished[0])
+        self._ahead = span(to_datetime(cutoff).astimezone(reader.zone).utcoffset()) if local else 0  # type: ignore[arg-type]
+        self._until = (cutoff + self._ahead) // 1000
+        self.warnings: list[str] = []
+        self._statuses: set[str] = set()
+        self._rows, self._first, weights = Counter[int](), dict[int, int](), Counter[int]()
+        undated, unknown = 0, Counter[str]()
+        for status, hour, rows, weight, first in reader.database.snapshot(lambda tx: table.tally(tx, self._until)):
+            final = self._is_final(status)
+            if hour is None or first is None:
+                undated += rows if final and table.status else 0
+            elif final:
+                self._statuses.add(status or "")
+                self._rows[hour] += rows
+                weights[hour] += weight
+                self._first[hour] = min(first, self._first.get(hour, first))
+            elif final is None:
+                unknown[str(status)] += rows
+        if undated:
+            self.warnings.append(
+                f"Source {name} has {counted(undated, 'finished row')} with no readable time of finishing."
+            )
+        if unknown:
+            words = ", ".join(f"{word!r:.40}" for word in sorted(unknown)[:5])
+            self.warnings.append(
+                f"Source {name} has {counted(unknown.total(), 'row')} with an unknown status ({words}); "
+                "say under statuses what each means."
+            )
+        self._receipts = context.db.read(lambda tx: receipts.by_hour(tx, name, min(self._rows, default=1 << 40)))
+        self.hours = set(self._rows)
+        self.open_hours = {
+            hour for hour, rows in self._rows.items() if self._receipts.get(hour) != (rows, weights[hour])
+        }
+
+    def _is_final(self, status: str | None) -> bool | None:
+        try:
+            return not self._reader.table.status or self._reader.parser.status_of(status) in cells.FINAL
+        except InvalidInput:
+            return None
+
+    def measure(self) -> tuple[int, int | None]:
+        """How many rows wait, and since when the oldest of them has been finished."""
+        untouched = self.open_hours - self._receipts.keys()
+        rows, first = sum(self._rows[hour] for hour in untouched), [self._first[hour] for hour in untouched]
+        with self.listed(self.open_hours - untouched) as pages:
+            for page in pages:
+                waiting = [one.at for one in page if not one.taken]
+                rows, first = rows + len(waiting), first + waiting[:1]
+        return rows, self.instant(min(first)) if first else None
+
+    def instant(self, at: int) -> int:
+        return at * 1000 - self._ahead
+
+    @contextmanager
+    def listed(self, hours: Collection[int], also: Collection[str] = ()) -> Iterator["_Pages"]:
+        """The rows of these hours, earliest first. They wait in a file, so that the source's snapshot is short."""
+        table = self._reader.table
+        with Spool[list[Row]](list[tuple[Any, ...]]) as spool:
+            if hours:
+                listing = partial(table.list_rows, until=self._until, statuses=self._statuses, hours=hours)
+                self._reader.database.snapshot(partial(listing, also=[*also], on_page=spool.add))
+            yield _Pages(self, spool, hours)
+
+    def digests(self, hour: int) -> set[bytes]:
+        return (
+            self._context.db.read(lambda tx: receipts.digests(tx, self._name, hour))
+            if hour in self._receipts
+            else set()
+        )
+
+    @property
+    def key_end(self) -> int:
+        return 3 + len(self._reader.table.key)
+
+
+class _Pages:
+    def __init__(self, backlog: Backlog, spool: Spool[list[Row]], hours: Collection[int]) -> None:
+        self._backlog, self._spool, self._hours = backlog, spool, hours
+
+    def __iter__(self) -> Iterator[list[Listed]]:
+        end, current, taken = self._backlog.key_end, None, set[bytes]()
+        pack = msgspec.msgpack.encode
+        for page in self._spool:
+            for hour, rows in groupby(page, lambda row: row[0] // HOUR):
+                if hour not in self._hours:
+                    continue
+                if hour != current:
+                    current, taken = hour, self._backlog.digests(hour)
+                start, listed = hour * HOUR, []
+                for row in rows:
+                    at, key = row[0], row[3:end]
+                    digest = blake2b(pack((at, key)), digest_size=RECEIPT_SIZE).digest()
+                    listed.append(Listed(at, at - start + row[1], row[2], key, row[end:], digest, digest in taken))
+                yield listed

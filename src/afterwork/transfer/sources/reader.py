@@ -1,0 +1,193 @@
+"""The one reader behind every kind of source. It refuses a table that is not as its kind declares."""
+
+from collections.abc import Sequence
+from datetime import UTC
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, Self
+
+from msgspec import Raw
+
+from afterwork.config.sources import SourceSettings
+from afterwork.model.errors import ConfigError, InvalidInput, SourceError
+from afterwork.model.record import Record
+from afterwork.store.foreign.database import ForeignDatabase
+from afterwork.store.foreign.schema import Schema, read_schema
+from afterwork.store.foreign.table import Child, Ending, ForeignTable, Row, read_column
+from afterwork.store.transaction import Tx
+from afterwork.transfer import cells
+from afterwork.transfer.foreign import ForeignParser, Rows
+from afterwork.transfer.layouts import Layout
+from afterwork.transfer.sources.kinds import KINDS, Kind
+
+Children = dict[str, dict[Any, list[Row]]]
+
+_UNSET = (None, 0, "", "[]", "{}", "null")
+
+
+class Parsed(NamedTuple):
+    rows: list[Row]
+    records: list[Record]  # one for each of the rows
+    refused: list[str]  # why, for each row that is left out
+
+
+def kind_of(source: SourceSettings) -> Kind:
+    keys = source.keys
+    if keys.kind != "table":
+        return KINDS[keys.kind]
+    return Kind("", Layout({}))
+
+
+class Reader:
+    def __init__(self, source: SourceSettings, max_size: int) -> None:
+        if isinstance(source.url, ConfigError):
+            raise SourceError(str(source.url).partition("] ")[2])
+        self._keys, self._kind = source.keys, kind_of(source)
+        self.zone = self._keys.timezone or UTC
+        self.parser = ForeignParser(
+            self._keys.queue or source.name, max_size, None, self.zone, self._keys.statuses or {}
+        )
+        self._needed: set[str] = set()
+        self._referrers_read: dict[str, int] = {}
+        self.database = ForeignDatabase(source.url)
+
+    def __enter__(self) -> Self:
+        try:
+            self.database.snapshot(self._recognise)
+        except BaseException:
+            self.database.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.database.close()
+
+    def _recognise(self, tx: Tx) -> None:
+        keys, kind = self._keys, self._kind
+        name = keys.table or kind.table
+        schema = self._schema(tx, name)
+        own = {column: column for column in schema.types}
+        named = [one for theirs in (keys.columns or {}).values() for one in theirs]
+        self._require(schema, [*kind.layout.lacks(own), *named, *kind.needed_if, *(keys.keep_if or ())])
+        self.mapping = kind.layout.mapping(own) | (keys.columns or {})
+        beside = name[: name.rfind(".") + 1]  # its other tables are in the same schema
+        children = {}
+        for table, tie in {**kind.children, **(keys.children or {})}.items():
+            column, _, parent_column = tie.partition("=")
+            child = self._schema(tx, table if "." in table else beside + table)
+            children[table] = Child(child, column.strip(), parent_column.strip() or self.mapping["id"][0])
+            self._require(child, [children[table].column])
+            self._require(schema, [children[table].parent_column])
+        finished: tuple[str, ...] | Ending = self.mapping.get("finished_at", ())
+        if events := kind.events:
+            self._require(children[events.table].schema, [events.at, events.column])
+            finished = Ending(children[events.table], events.at, events.column, events.endings)
+        self._referrers = []
+        if keys.action == "move":
+            for referrer in kind.referrers:
+                table = keys.groups_table if keys.kind == "celery" and keys.groups_table else beside + referrer.table
+                self._referrers.append((referrer, self._schema(tx, table)))
+                self._require(self._referrers[-1][1], ["id", referrer.column])
+            self._require_deletable(schema, [*children.values()])
+        status = self.mapping.get("status", (None,))[0]
+        self.table = ForeignTable(schema, schema.key or self.mapping["id"], status, finished, children)
+
+    def _schema(self, tx: Tx, name: str) -> Schema:
+        if not (schema := read_schema(tx, name)).types:
+            raise SourceError(f"{self.database.label} has no table {name}.")
+        return schema
+
+    def _require(self, schema: Schema, columns: Sequence[str]) -> None:
+        if missing := [name for name in columns if name not in schema.types]:
+            raise SourceError(f"The table {schema.name} is not recognised: it has no column {', '.join(missing)}.")
+
+    def _require_deletable(self, schema: Schema, children: Sequence[Child]) -> None:
+        if not schema.key:
+            raise SourceError(f'The table {schema.name} has no primary key, so it allows only action = "copy".')
+        known = {one.name.rpartition(".")[2] for _, one in self._referrers}
+        known |= {child.schema.name.rpartition(".")[2] for child in children}
+        for table in (schema, *(child.schema for child in children)):
+            for unknown in sorted(table.referrers - (known if table is schema else set())):
+                raise SourceError(
+                    f"The table {unknown} refers to {table.name}, and a move could lose its rows; "
+                    'name it under children, or use action = "copy".'
+                )
+
+    def read(self, keys: Sequence[Row]) -> tuple[list[Row], Children]:
+        def work(tx: Tx) -> tuple[list[Row], Children]:
+            rows = self.table.read(tx, keys)
+            return rows, self.table.read_children(tx, rows) if rows else {}
+
+        return self.database.snapshot(work)
+
+    def parse(self, rows: list[Row], children: Children) -> Parsed:
+        """A bad row holds up no other. One that has gone back to work is left out without a word."""
+        try:
+            records, places = self._parse(rows, children) if rows else ([], [])
+            return Parsed([rows[at] for at in places], records, [])
+        except InvalidInput as error:
+            if len(rows) == 1:
+                return Parsed([], [], [f"id {rows[0][self._place('id')]!r:.200}: {error}"])
+        first, second = self.parse(rows[: len(rows) // 2], children), self.parse(rows[len(rows) // 2 :], children)
+        return Parsed(first.rows + second.rows, first.records + second.records, first.refused + second.refused)
+
+    def _parse(self, rows: list[Row], children: Children) -> tuple[list[Record], Sequence[int]]:
+        table, mapping = self.table, dict(self.mapping)
+        columns: dict[str, Sequence[Any]] = dict(zip(table.columns, zip(*rows, strict=True), strict=False))
+        mapped = {names[0] for names in mapping.values()}
+        for name in table.columns:
+            if name not in mapped and table.schema.form(name) == "json":
+                columns[name] = [None if text in _UNSET else Raw(text) for text in columns[name]]
+        for name in mapping.get("errors", ()):
+            columns[name] = [None if text in _UNSET else cells.unwrap(text) for text in columns[name]]
+        for name, (schema, _, parent_column) in table.children.items():
+            found, fields = children[name], [*schema.types]
+            each = (found.get(row[table.columns.index(parent_column)]) for row in rows)
+            columns[name] = [own and [dict(zip(fields, one, strict=True)) for one in own] for own in each]
+        if not (events := self._kind.events):
+            return self.parser.parse(Rows(columns, mapping))
+        timed = [[one for one in own or () if one[events.at]] for own in columns[events.table]]
+        instants = iter(cells.times([one[events.at] for own in timed for one in own], events.at))
+        lives = [[(one[events.column], next(instants)) for one in own] for own in timed]
+        columns["created_at"] = [own[0][events.at] if own else None for own in timed]
+        columns["finished_at"] = [
+            next((one[events.at] for one in reversed(own) if one[events.column] in events.endings), None)
+            for own in timed
+        ]
+        records, places = self.parser.parse(
+            Rows(columns, mapping | {"created_at": ("created_at",), "finished_at": ("finished_at",)})
+        )
+        for record, at in zip(records, places, strict=True):
+            events.attempts(record, lives[at])
+        return records, places
+
+    def free_to_go(self, rows: list[Row]) -> list[Row]:
+        """Those that the other queue no longer needs."""
+        self.note_needed()
+        if self._needed:
+            rows = [
+                row
+                for row, own in zip(rows, map(itemgetter(self._place("id")), rows), strict=True)
+                if str(own) not in self._needed
+            ]
+        tests = {**dict.fromkeys(self._keys.keep_if or (), _is_set), **self._kind.needed_if}
+        for column, is_needed in tests.items():
+            place = self.table.columns.index(column)
+            rows = [row for row in rows if not is_needed(row[place])]
+        return rows
+
+    def note_needed(self) -> set[str]:
+        """Reads the referring rows that are new since the last call."""
+        for referrer, schema in self._referrers:
+            read = partial(read_column, schema=schema, column=referrer.column)
+            while page := self.database.snapshot(partial(read, after=self._referrers_read.get(schema.name))):
+                self._referrers_read[schema.name] = page[-1][0]
+                self._needed.update(one for _, value in page if value is not None for one in referrer.ids_in(value))
+        return self._needed
+
+    def _place(self, ours: str) -> int:
+        return self.table.columns.index(self.mapping[ours][0])
+
+
+def _is_set(value: Any) -> bool:
+    return value not in _UNSET

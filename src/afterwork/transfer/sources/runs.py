@@ -1,0 +1,141 @@
+"""Runs the sources, each alone, and remembers how each run ended, so that `status` need not ask them."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.retention.scheduled_pass import forget_errors
+from afterwork.config.sources import SourceSettings
+from afterwork.model.durations import format_duration
+from afterwork.model.errors import AfterworkError, ConfigError, DatabaseUnavailable, OutOfStep
+from afterwork.model.instants import SECOND, span, to_datetime
+from afterwork.model.results import OnProgress, SourceInfo, SourceResult
+from afterwork.store import meta
+from afterwork.store.journal import Operation
+from afterwork.store.transaction import Tx
+from afterwork.store.urls import describe, parse_url
+from afterwork.transfer.sources.backlog import Backlog
+from afterwork.transfer.sources.reader import Reader, kind_of
+from afterwork.transfer.sources.take import Take
+
+
+class _State(msgspec.Struct):
+    first_at: int
+    last_at: int
+    caught_up_at: int | None = None
+    error: str | None = None
+    warnings: list[str] = []
+    taken: int = 0
+
+
+def run_sources(
+    context: ArchiveContext,
+    sources: Iterable[SourceSettings],
+    by: str,
+    reason: str,
+    *,
+    dry_run: bool = False,
+    should_stop: Callable[[], bool] = lambda: False,
+    on_progress: OnProgress | None = None,
+) -> list[SourceResult]:
+    """The caller has compared the database with its tiers: a restored one cannot tell what it has taken or erased."""
+    results: list[SourceResult] = []
+
+    def report() -> None:
+        if on_progress:
+            on_progress(sum(one.taken + one.updated + one.already_present + one.erased for one in results), 0)
+
+    for source in sources:
+        if should_stop():
+            break
+        details = {"source": source.name, "action": source.keys.action}
+        operation = Operation("import", by, context.db.now(), None, reason, details)
+        results.append(result := SourceResult(source.name, dry_run))
+        caught_up = False
+        try:
+            caught_up = Take(context, source, operation, result).run(should_stop, report)
+        except (DatabaseUnavailable, OutOfStep):
+            raise
+        except (AfterworkError, OSError) as error:
+            result.error = f"{_failure(source.name)}{error}"
+        if not dry_run:
+            context.db.write(partial(_remember, result=result, at=operation.at, caught_up=caught_up))
+            if result.taken or result.updated:
+                context.log.write(
+                    logging.INFO, "archive", f"Took {result.taken + result.updated:,} job(s) from source {source.name}."
+                )
+        result.warnings += _pruner_warnings(context, source)
+    return results
+
+
+def describe_sources(context: ArchiveContext, *, measure: bool) -> list[SourceInfo]:
+    states, now = context.db.read(_states), context.db.now()
+    return [_describe(context, one, states.get(name), now, measure) for name, one in context.settings.sources.items()]
+
+
+def _describe(
+    context: ArchiveContext, source: SourceSettings, state: _State | None, now: int, measure: bool
+) -> SourceInfo:
+    info = SourceInfo(source.name, source.keys.kind, source.keys.action, source.after.total_seconds())
+    with suppress(ConfigError):
+        info.database = describe(parse_url(source.url.removeprefix("db+"))) if isinstance(source.url, str) else None
+    if state:
+        info.taken, info.last_run_at, info.error = state.taken, to_datetime(state.last_at), state.error
+        info.lag_seconds, info.warnings = max(now - (state.caught_up_at or state.first_at), 0) / SECOND, state.warnings
+    elif not measure:
+        info.warnings = [f"Source {source.name} has not been read yet."]
+    if measure:
+        cutoff = now - span(source.after)
+        try:
+            with Reader(source, context.settings.max_payload_size) as reader:
+                backlog = Backlog(context, source.name, reader, cutoff)
+                info.backlog, oldest = backlog.measure()
+            info.lag_seconds, info.warnings = (
+                0 if oldest is None else max(cutoff - oldest, 0) / SECOND,
+                backlog.warnings,
+            )
+        except DatabaseUnavailable:
+            raise
+        except (AfterworkError, OSError) as error:
+            info.error = f"{_failure(source.name)}{error}"
+    info.warnings += _pruner_warnings(context, source)
+    return info
+
+
+def _pruner_warnings(context: ArchiveContext, source: SourceSettings) -> list[str]:
+    keys, kind = source.keys, kind_of(source)
+    pruned = keys.pruned_after if "pruned_after" in keys.given else kind.pruned_after
+    if (
+        pruned is None
+        or source.after.total_seconds() + (context.settings.passes.check_interval or 0) < pruned.total_seconds()
+    ):
+        return []
+    return [
+        f"Source {source.name} may lose jobs: {kind.pruner} deletes them after {format_duration(pruned)}, and they are "
+        f"taken on the first pass after {format_duration(source.after)}. Lower after, or change that pruner and say "
+        'so with pruned_after (an age, or "never").'
+    ]
+
+
+def _failure(name: str) -> str:
+    return f"Source {name} failed: "
+
+
+def _states(tx: Tx) -> dict[str, _State]:
+    return msgspec.json.decode(meta.get(tx, "sources") or "{}", type=dict[str, _State])
+
+
+def _remember(tx: Tx, result: SourceResult, at: int, caught_up: bool) -> None:
+    meta.lock_for_adding_history(tx)
+    states = _states(tx)
+    state = states.setdefault(result.name, _State(at, at))
+    state.last_at, state.error, state.warnings = at, result.error, result.warnings
+    state.taken += result.taken
+    if caught_up:
+        state.caught_up_at = at
+        forget_errors(tx, _failure(result.name))
+    meta.put(tx, "sources", msgspec.json.encode(states).decode())
