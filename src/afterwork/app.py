@@ -7,6 +7,7 @@ from afterwork.api.archive import Archive
 from afterwork.api.holds import Holds
 from afterwork.api.jobs import Jobs
 from afterwork.api.monitoring import Monitor
+from afterwork.api.plans.plans import Plans
 from afterwork.api.queues import Queues
 from afterwork.api.schedules import Schedules
 from afterwork.api.sources import Sources
@@ -58,6 +59,7 @@ class App:
         self.parts = Parts(self.context, self.enqueuer)
         self.jobs = Jobs(self.context, self.tasks, self.enqueuer)
         self.archive = Archive(self.context, self.jobs)
+        self.plans = Plans(self.context, self.archive)
         self.schedules = Schedules(self.context, self.parts.scheduler)
         self.queues = Queues(self.context)
         self.sources = Sources(self.context)

@@ -25,7 +25,9 @@ from afterwork.model.errors import (
     UnsupportedFormat,
     VerificationFailed,
 )
+from afterwork.model.gaps import Gaps
 from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status
+from afterwork.model.plan import Plan
 from afterwork.model.schedule import Schedule
 from afterwork.queue.backoff import Backoff, Fail, Retry, Snooze
 from afterwork.queue.task import Task
@@ -45,6 +47,7 @@ __all__ = [
     "DatabaseError",
     "DatabaseUnavailable",
     "Fail",
+    "Gaps",
     "InvalidArguments",
     "InvalidInput",
     "Job",
@@ -58,6 +61,7 @@ __all__ = [
     "OutOfStep",
     "Outcome",
     "PayloadTooLarge",
+    "Plan",
     "Reason",
     "Retry",
     "RunningJob",

@@ -66,7 +66,7 @@ def test_a_session_ends_with_time_or_a_new_token_and_cannot_be_extended(sqlite_a
 
     assert status(site_for(sqlite_app), session) == 200
     assert status(site_for(sqlite_app), "9" + session) == status(site_for(sqlite_app), "x.y") == 401
-    assert status(create_app(sqlite_app, token="another"), session) == 401
+    assert status(create_app(sqlite_app, token="another" * 3), session) == 401
     sqlite_app.clock.advance("13h")
     assert status(site_for(sqlite_app), session) == 401
 
@@ -134,7 +134,9 @@ def test_a_hook_that_returns_no_user_lets_nobody_in(sqlite_app):
     assert TestClient(create_app(sqlite_app, authenticate=lambda request: True)).get("/api/jobs").status_code == 500
 
 
-@pytest.mark.parametrize("options", [{}, {"token": ""}, {"token": " "}, {"token": "same", "read_token": "same"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"token": ""}, {"token": " "}, {"token": "admin"}, {"token": ADMIN, "read_token": ADMIN}]
+)
 def test_an_open_or_ambiguous_setup_is_refused(sqlite_app, options):
     with pytest.raises(ConfigError):
         create_app(sqlite_app, **options)

@@ -142,7 +142,7 @@ REFUSED = [
     ("GET", "/api/archive/jobs?archived=no", None, 422, "only archived"),
     ("GET", "/api/jobs/nonsense", None, 422, "UUID"),
     ("GET", f"/api/jobs/{UNKNOWN}", None, 404, "no job"),
-    ("GET", f"/api/operations/{UNKNOWN}", None, 404, "no operation"),
+    ("GET", f"/api/operations/{UNKNOWN}", None, 404, "no plan"),
     ("GET", "/api/nothing", None, 404, "Not Found"),
     ("POST", "/api/archive/jobs?dry_run=true", {}, 422, "Unknown query parameter"),
     ("POST", "/api/archive/jobs", {"archived_by": "someone else"}, 422, "Unknown key 'archived_by'"),
@@ -225,9 +225,8 @@ def test_an_unreachable_tier_is_an_error_and_not_an_empty_list(make_app, new_dat
     app.close()
     (tmp_path / "warm.db").write_text("not a database" * 100)
     client = client_for(app)
-    for path in ("/api/archive/jobs", "/jobs"):
-        reply = client.get(path)
-        assert (reply.status_code, "warm" in reply.text) == (503, True)
+    reply = client.get("/api/archive/jobs")
+    assert (reply.status_code, "warm" in reply.text) == (503, True)
     erased = client.post("/api/jobs/erase", json={"filter": {"queue": "default"}, "dry_run": False})
     assert (erased.status_code, erased.json()["complete"]) == (503, False)
 

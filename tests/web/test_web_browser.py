@@ -56,8 +56,10 @@ def test_an_operator_finds_archives_and_retries_jobs(sqlite_app, page):
     expect(page.locator("tbody tr")).to_have_count(3)
     page.keyboard.type("jxjx")
     page.get_by_role("button", name="Retry selected").click()
-    expect(page.get_by_text("2 jobs will run again.")).to_be_visible()
+    page.get_by_role("button", name="Retry 2 jobs").dblclick()
+    expect(page.get_by_text("2 jobs retried.")).to_be_visible()
     assert sqlite_app.jobs.count(status="pending") == 2
+    page.get_by_role("link", name="Back").click()
 
     page.locator("[data-row]").first.click()
     expect(page.locator("#payload")).to_contain_text(f'"id": {BIG}')

@@ -1,17 +1,11 @@
 import html
 import re
 
-from web_support import BIG, READER, add_echo, client_for
+from web_support import BIG, READER, add_echo, carry_out, client_for, finished
 
 from afterwork import Outcome, Status
 from afterwork.web.pages.charts import Charts
 from support import AT_ONCE, add_finished
-
-
-def confirm(client, preview):
-    action = re.search(r'action="([^"]+/confirm)"', preview.text)[1]
-    command = html.unescape(re.search(r'name="command" value="([^"]+)"', preview.text)[1])
-    return client.post(action, data={"command": command})
 
 
 def test_every_link_leads_to_a_page(app):
@@ -40,16 +34,18 @@ def test_archive_and_purge_change_nothing_until_confirmed(sqlite_app):
     app, client = sqlite_app, client_for(sqlite_app)
     add_finished(app, 3, ago="2d", tags=lambda n: (f"user:{n}",))
     add_finished(app, 1)
-    preview = client.post("/operations/archive/preview", data={"policy": "1d", "queue": "", "reason": "maintenance"})
+    preview = finished(
+        client, client.post("/operations/archive/preview", data={"policy": "1d", "queue": "", "reason": "maintenance"})
+    )
     assert "3 jobs would be archived" in preview.text and app.archive.list() == []
-    assert "3 jobs archived" in confirm(client, preview).text
+    assert "3 jobs archived" in carry_out(client, preview).text
     assert {job.archived.reason for job in app.archive.list()} == {"maintenance"}
 
     client.post("/holds?tag=user:0", data={"reason": "Dispute"})
-    preview = client.post("/operations/purge/preview", data={"older_than": "0s"})
+    preview = finished(client, client.post("/operations/purge/preview", data={"older_than": "0s"}))
     assert "2 jobs would be purged" in preview.text and "1 under a hold" in preview.text
     app.archive.run(policy=AT_ONCE)
-    assert "2 jobs purged" in confirm(client, preview).text
+    assert "2 jobs purged" in carry_out(client, preview).text
     assert len(app.archive.list()) == 2
     assert "with a unit" in client.post("/operations/purge/preview", data={"older_than": "30"}).text
 
@@ -62,13 +58,13 @@ def test_bulk_changes_follow_the_filter_in_the_url(sqlite_app):
         ("cancel", {}, "3 jobs cancelled"),
         ("erase", {"redact": "yes"}, "3 jobs redacted"),
     ):
-        done = confirm(client, client.post(f"/operations/{kind}/preview?where=user%3Dada", data=fields))
+        done = carry_out(client, client.post(f"/operations/{kind}/preview?where=user%3Dada", data=fields))
         assert said in done.text
     assert [job.redacted for job in app.jobs.list()] == [False, True, True, True]
     assert client.post("/jobs/export?status=dead", data={"format": "csv"}).text.count("\n") == 2
-    address = re.search(r'data-address="([^"]+)"', done.text)[1]
-    seen = client.get(address, headers={"Authorization": f"Bearer {READER}"}).text
-    assert "3 jobs redacted" in seen and "</span> ada" in done.text and "</span> ada" not in seen
+    preview = finished(client, client.post("/operations/erase/preview?where=user%3Dbob"))
+    seen = client.get(preview.url, headers={"Authorization": f"Bearer {READER}"}).text
+    assert "1 job would be erased" in seen and "</span> bob" in preview.text and "</span> bob" not in seen
 
 
 def test_failures_are_recent_by_default_and_lead_to_their_jobs(sqlite_app):

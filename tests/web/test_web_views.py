@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from web_support import READER, add_echo, client_for
+from web_support import READER, add_echo, carry_out, client_for
 
 from afterwork.loading import load_app
 from afterwork.model.ids import derived_id, new_id
@@ -58,7 +58,8 @@ def test_jobs_page_both_ways_through_every_tier_and_keep_the_place(make_app, url
     third = follow(client, last, "prev")
     add_finished(app, 7, status="dead")
     action = html.unescape(re.search(r'action="(/jobs/selected[^"]*)"', third.text)[1])
-    after = client.post(action, data={"verb": "retry", "id": pages[2][3]})
+    done = carry_out(client, client.post(action, data={"verb": "retry", "id": pages[2][3]}))
+    after = client.get(html.unescape(re.search(r'href="([^"]+)">Back', done.text)[1]))
     assert app.jobs.get(pages[2][3]).status == "pending"
     assert rows(after, "job") == [pages[1][-1], *pages[2][:3], *pages[2][4:]]
     assert len(set(sum(walk(client, after, "prev", "job")[0], []))) == 150 + 7 - 1

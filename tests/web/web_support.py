@@ -1,5 +1,6 @@
 """Clients and servers for the web tests."""
 
+import html
 import re
 import socket
 import subprocess
@@ -10,8 +11,9 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from afterwork.web import create_app
+from support import wait_until
 
-ADMIN, READER = "admin-secret", "reader-secret"
+ADMIN, READER = "admin-secret-0123456789", "reader-secret-0123456789"
 BIG = 3889108265204450030
 FUTURE = "2999-01-01T00:00:00Z"
 
@@ -35,6 +37,25 @@ def log_in(client, token=ADMIN, prefix=""):
 
 def csrf_of(page):
     return re.search(r'name="csrf" value="([^"]+)"', page.text)[1]
+
+
+def actions_on(page, containing):
+    """Where the page's forms are sent."""
+    return [one for one in map(html.unescape, re.findall(r' action="([^"]+)"', page.text)) if containing in one]
+
+
+def confirm(client, preview, **fields):
+    [action] = actions_on(preview, "/confirm")
+    return client.post(action, data=fields)
+
+
+def finished(client, page):
+    """An operation's page, once its work has ended."""
+    return wait_until(lambda: "<progress" not in (fresh := client.get(page.url)).text and fresh)
+
+
+def carry_out(client, preview):
+    return finished(client, confirm(client, finished(client, preview)))
 
 
 def listed(client, path="/api/jobs", **query):

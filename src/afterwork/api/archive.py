@@ -28,6 +28,7 @@ from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import Instant, span, to_datetime, to_micros
 from afterwork.model.job import Job, Reason, Status
+from afterwork.model.keys import optional
 from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
 from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_literal, check_name
 from afterwork.queue.retry import retry_one
@@ -39,7 +40,7 @@ from afterwork.transfer.sources.passes import run_pass
 class Archive:
     def __init__(self, context: ArchiveContext, jobs: Jobs) -> None:
         self._context = context
-        self._jobs = jobs
+        self.jobs = jobs
 
     def set_policy(self, policy: ArchivalPolicy, queue: str | None = None) -> None:
         """Sets a queue's policy, or the default, in this process. It overrides afterwork.toml key by key."""
@@ -80,6 +81,7 @@ class Archive:
         by: str | None = None,
         dry_run: bool = False,
         max_batches: int | None = None,
+        as_of: Instant | None = None,
         on_progress: OnProgress | None = None,
         on_event: Callable[[ArchiveEvent], object] | None = None,
     ) -> ArchiveResult:
@@ -87,7 +89,8 @@ class Archive:
         if max_batches is not None:
             check_int(max_batches, "max_batches", 1, MAX_COUNT)
         why, queue = check_choice(reason, "reason", Reason).value, parse_filter(queue=queue).queue
-        archiver = Archiver(self._context, reason=why, by=actor(by), queue=queue, policy=policy, config=config)
+        rules: dict[str, Any] = {"policy": policy, "config": config, "as_of": optional(to_micros)(as_of, "as_of")}
+        archiver = Archiver(self._context, reason=why, by=actor(by), queue=queue, **rules)
         if dry_run:
             return archiver.dry_run(max_batches)
         floors.store_configured_guards(self._context, by)
@@ -121,11 +124,11 @@ class Archive:
 
     def list(self, **options: Any) -> builtins.list[Job]:
         """Archived jobs in the order of their ids. It takes what `jobs.find` takes."""
-        return self._jobs.list(**options | {"archived": True})
+        return self.jobs.list(**options | {"archived": True})
 
     def restore(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes an archived job pending again, with its attempts so far and a fresh budget of them."""
-        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by, self._jobs.tasks))
+        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by, self.jobs.tasks))
 
     def purge(
         self,
@@ -134,6 +137,8 @@ class Archive:
         older_than: Duration | None = None,
         queue: str | None = None,
         status: str | Iterable[str] | None = None,
+        reason: str | None = None,
+        as_of: Instant | None = None,
         dry_run: bool = False,
         by: str | None = None,
         on_progress: OnProgress | None = None,
@@ -144,11 +149,15 @@ class Archive:
         context, wanted = self._context, parse_filter(queue=queue, status=status)
         if not all(Status(one).is_final for one in wanted.status):
             raise InvalidInput("The archive holds only finished jobs, so a purge takes only final statuses.")
-        operation = context.operation("purge", by, wanted.queue, "manual", **{"before": None} | wanted.outline())
+        operation = context.operation(
+            "purge", by, wanted.queue, reason or "manual", **{"before": None} | wanted.outline()
+        )
+        now = operation.at if as_of is None else min(operation.at, to_micros(as_of, "as_of"))
         age = None if older_than is None else span(parse_duration(older_than, "older_than"))
-        cutoff = to_micros(before, "before") if age is None else operation.at - age
+        cutoff = to_micros(before, "before") if age is None else now - age
+        cutoff = cutoff if as_of is None else min(cutoff, now + 1)
         operation.details["before"] = to_datetime(cutoff)
-        purge = Purge(context, operation, dry_run=dry_run)
+        purge = Purge(context, operation, dry_run=dry_run, as_of=now)
         selection: dict[str, Any] = {"queue": wanted.queue, "statuses": wanted.status, "archived_until": cutoff - 1}
         if not dry_run:
             floors.store_configured_guards(context, by)

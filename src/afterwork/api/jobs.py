@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
@@ -11,33 +10,40 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from msgspec.structs import replace
-
+from afterwork.api import bulk
 from afterwork.archive.context import ArchiveContext
-from afterwork.archive.deletion.erase import Erasure
-from afterwork.archive.integrity.checkpoint import Manifest
 from afterwork.archive.query import id_parts
 from afterwork.archive.query.aggregate import count, group
 from afterwork.archive.query.get import get_job
-from afterwork.archive.query.search import Search, in_batches
+from afterwork.archive.query.scope import Scope
+from afterwork.archive.query.search import Search
 from afterwork.context import actor
 from afterwork.model.async_wrappers import iterate_on_a_thread, to_async
-from afterwork.model.durations import Duration, parse_duration, parse_rate
+from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import ConfigError, Conflict, InvalidInput, JobFailed, needs_extra, unknown_name
 from afterwork.model.filter import Filter, parse_filter
+from afterwork.model.gaps import Gaps
 from afterwork.model.ids import parse_id, parse_short_id
 from afterwork.model.instants import DateOrder
 from afterwork.model.job import Job, Status
 from afterwork.model.keyring import Keyring
 from afterwork.model.record import Record
-from afterwork.model.results import CancelResult, EraseResult, Group, ImportResult, OnProgress, RetryResult
+from afterwork.model.reports import MAY_STILL_COMPLETE, unless_too_late
+from afterwork.model.results import (
+    CancelResult,
+    Change,
+    EraseResult,
+    ExportResult,
+    Group,
+    ImportResult,
+    OnProgress,
+    RetryResult,
+)
 from afterwork.model.text import MAX_COUNT, check_int
-from afterwork.queue import lifecycle
 from afterwork.queue.enqueue import Enqueuer
-from afterwork.queue.retry import Rerun, retry_one
+from afterwork.queue.retry import retry_one
 from afterwork.queue.task import Task
-from afterwork.store import claims, jobs, journal
-from afterwork.store.journal import Operation
+from afterwork.store import claims, jobs, journal, request_keys
 from afterwork.store.transaction import Tx
 
 if TYPE_CHECKING:
@@ -79,6 +85,12 @@ class Jobs:
 
     def enqueue(self, task: str, payload: Mapping[str, Any], *, by: str | None = None, **options: Any) -> Job:
         """Enqueues on a person's behalf, so the journal records it. `options` are those of `using`."""
+        return self.try_enqueue(task, payload, by=by, **options).job
+
+    def try_enqueue(
+        self, task: str, payload: Mapping[str, Any], *, by: str | None = None, once: str | None = None, **options: Any
+    ) -> Change:
+        """Also says whether a job was added. For a day, a second call with the same `once` adds none."""
         self.require_tasks()
         if task not in self._tasks:
             raise InvalidInput(unknown_name("task", task, self._tasks))
@@ -87,17 +99,32 @@ class Jobs:
         record = self._tasks[task].using(**options).new_record(payload)
         operation = self._context.operation("enqueue", by, record.queue, job_id=record.id)
 
-        def work(tx: Tx) -> Record:
+        def work(tx: Tx) -> Record | str:
+            if once and (first := request_keys.claim(tx, f"job/{once}", record.id, operation.at)) != record.id:
+                return first
             [stored] = self._enqueuer.add_in(tx, [record])
             if stored is record:
                 journal.record(tx, operation, 1)
+            elif once:
+                request_keys.withdraw(tx, record.id)
             return stored
 
-        return self._context.keyring.to_job(self._context.db.write(work))
+        stored = self._context.db.write(work)
+        if isinstance(stored, str):
+            return Change(
+                self.get(stored), False, f"Nothing was added: the same request has already enqueued job {stored}."
+            )
+        job = self._context.keyring.to_job(stored)
+        if stored is record:
+            return Change(job, True, f"Enqueued {job.id} in queue {job.queue}.")
+        return Change(job, False, f"Nothing was added: job {job.id} has the same unique key, and has not finished.")
 
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
         hit = get_job(self._context, parse_id(job_id))
-        return self._keys(decrypt).to_job(hit.record, hit.archived)
+        job = self._keys(decrypt).to_job(hit.record, hit.archived)
+        if job.status == Status.RUNNING:
+            job.stop_requested = self._context.db.read(lambda tx: jobs.cancel_requested(tx, hit.record.id))
+        return job
 
     def with_short_id(self, short_id: str, *, decrypt: bool = True) -> builtins.list[Job]:
         """The jobs whose ids end in these 8 to 12 characters."""
@@ -149,9 +176,11 @@ class Jobs:
         after: JobId | None = None,
         newest_first: bool = False,
         decrypt: bool = True,
+        gaps: Gaps | None = None,
         **filter: Any,
     ) -> JobPage:
-        search = self._search(parse_filter(**filter), after, newest_first, decrypt)
+        """With `gaps`, a tier that is down is noted there, and does not raise."""
+        search = self._search(parse_filter(**filter), after, newest_first, decrypt, gaps)
         hits = [*islice(search, *_window(check_int(limit, "limit", 1, MAX_COUNT) + 1, offset))]
         items = [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits[:limit]]
         return JobPage(items, items[-1].id if len(hits) > limit else None, search.unreadable)
@@ -159,9 +188,9 @@ class Jobs:
     def count(self, *, decrypt: bool = True, **filter: Any) -> int:
         return count(self._context, parse_filter(**filter), self._keys(decrypt))
 
-    def group(self, by: str, *, decrypt: bool = True, **filter: Any) -> builtins.list[Group]:
+    def group(self, by: str, *, decrypt: bool = True, gaps: Gaps | None = None, **filter: Any) -> builtins.list[Group]:
         """Counts by "error", "task", "queue" or "status", the largest group first."""
-        return group(self._context, parse_filter(**filter), self._keys(decrypt), by)
+        return group(self._context, parse_filter(**filter), self._keys(decrypt), by, gaps)
 
     def to_arrow(
         self, columns: Iterable[str] | None = None, *, decrypt: bool = True, **filter: Any
@@ -199,28 +228,27 @@ class Jobs:
 
     def cancel(self, job_id: JobId, *, by: str | None = None) -> Job:
         """A waiting job is cancelled at once; a running one as soon as its worker has stopped it."""
-        checked = parse_id(job_id)
-        changed = any(self._cancel([checked], self._context.operation("cancel", by, job_id=checked)))
+        return unless_too_late(self.try_cancel(job_id, by=by))
+
+    def try_cancel(self, job_id: JobId, *, by: str | None = None) -> Change:
+        """Also says what became of the job, and raises no Conflict for one that has ended."""
+        context, checked = self._context, parse_id(job_id)
+        operation = context.operation("cancel", by, job_id=checked)
+        asked = context.db.read(lambda tx: jobs.cancel_requested(tx, checked))
+        changed = not asked and any(bulk.cancel_jobs(context, [checked], operation))
         job = self.get(checked)
-        if not changed and job.status != Status.CANCELLED:
-            raise Conflict(f"Job {checked} cannot be cancelled, because it is already {job.status}.")
-        return job
+        if not job.status.is_final:
+            message = f"Job {checked} is still running, and was asked to stop. {MAY_STILL_COMPLETE}"
+        elif not changed:
+            message = f"Job {checked} cannot be cancelled, because it is already {job.status}."
+        elif job.status == Status.CANCELLED:
+            message = f"Cancelled {checked}."
+        else:
+            message = f"Job {checked} ended as {job.status} before it could be stopped."
+        return Change(job, changed, message)
 
     def cancel_matching(self, *, dry_run: bool = False, by: str | None = None, **filter: Any) -> CancelResult:
-        wanted, result = _required(parse_filter(**filter), "cancel"), CancelResult(dry_run)
-        unfinished = tuple(status for status in wanted.status or ("pending", "running") if not Status(status).is_final)
-        if not unfinished or wanted.archived:
-            raise InvalidInput("Only unfinished jobs can be cancelled, and this filter matches none.")
-        operation = self._context.operation("cancel", by, wanted.queue, filter=wanted.outline())
-        search = Search(self._context, replace(wanted, status=unfinished, archived=False))
-        for hits in in_batches(search):
-            running = sum(hit.record.status == Status.RUNNING for hit in hits)
-            ids = [hit.record.id for hit in hits]
-            counts = (len(hits) - running, running) if dry_run else self._cancel(ids, operation)
-            result.cancelled += counts[0]
-            result.stopping += counts[1]
-        search.require_all_read()
-        return result
+        return bulk.cancel(self._scope(filter, "cancel"), dry_run=dry_run, by=by)
 
     def run_now(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a delayed or backing-off job due."""
@@ -252,12 +280,9 @@ class Jobs:
         on_progress: OnProgress | None = None,
         **filter: Any,
     ) -> RetryResult:
-        """Completed jobs run again only when the filter names that status."""
-        wanted = _required(parse_filter(**filter), "retry")
-        details = {"filter": wanted.outline()} | ({"rate": rate} if rate else {})
-        operation = self._context.operation("retry", by, wanted.queue, None, **details)
-        rerun = Rerun(self._context, operation, interval=parse_rate(rate).interval if rate else 0, tasks=self.tasks)
-        return rerun.matching(wanted, dry_run=dry_run, on_progress=on_progress)
+        """Completed and cancelled jobs run again only when the filter names that status."""
+        scope = self._scope(filter, "retry")
+        return bulk.retry(scope, tasks=self.tasks, rate=rate, dry_run=dry_run, by=by, on_progress=on_progress)
 
     def erase(
         self,
@@ -270,28 +295,29 @@ class Jobs:
         **filter: Any,
     ) -> EraseResult:
         """Removes matching jobs from every tier, or blanks their contents. Check `complete` on the result."""
-        wanted = _required(parse_filter(**filter), "erase")
-        operation = self._context.operation(
-            "redact" if redact else "erase", by, wanted.queue, reason, filter=wanted.outline()
-        )
-        return Erasure(self._context, wanted, operation, dry_run).run(on_progress)
+        scope = self._scope(filter, "erase")
+        return bulk.erase(scope, redact=redact, reason=reason, dry_run=dry_run, by=by, on_progress=on_progress)
 
-    def export(
+    def export(self, path: str | os.PathLike[str], **options: Any) -> int:
+        """Writes matching jobs to a .jsonl, .csv or .parquet file and a manifest, and returns how many."""
+        return self.write_export(path, **options).exported
+
+    def write_export(
         self,
         path: str | os.PathLike[str],
         *,
+        plain_text: bool = False,
+        decrypt: bool = True,
         by: str | None = None,
         on_progress: OnProgress | None = None,
         **filter: Any,
-    ) -> int:
-        """Writes matching jobs to a .jsonl, .csv or .parquet file and a manifest, and returns how many."""
-        from afterwork.transfer.export import export
+    ) -> ExportResult:
+        """`export`, which also counts the encrypted jobs. They stay so, unless `plain_text` is set."""
+        from afterwork.api.exports import Export
 
-        who, wanted = actor(by), parse_filter(**filter)
-        written = export(Search(self._context, wanted), Manifest(self._context.db, wanted, who), path, on_progress)
-        # Not in the journal, because an export changes nothing, and must work on a read-only database.
-        self._context.log.write(logging.INFO, "api", f"{who} exported {written:,} job(s).")
-        return written
+        return Export(self._context, parse_filter(**filter), self._keys(decrypt), plain_text).write(
+            path, by, on_progress
+        )
 
     def import_file(
         self,
@@ -322,18 +348,14 @@ class Jobs:
     def _keys(self, decrypt: bool) -> Keyring:
         return self._context.keyring if decrypt else _NO_KEYS
 
-    def _search(self, wanted: Filter, after: JobId | None, newest_first: bool, decrypt: bool) -> Search:
+    def _search(
+        self, wanted: Filter, after: JobId | None, newest_first: bool, decrypt: bool, gaps: Gaps | None = None
+    ) -> Search:
         start, keyring = None if after is None else parse_id(after), self._keys(decrypt)
-        return Search(self._context, wanted, newest_first=newest_first, after=start, keyring=keyring)
+        return Search(self._context, wanted, newest_first=newest_first, after=start, keyring=keyring, on_unread=gaps)
 
-    def _cancel(self, ids: builtins.list[str], operation: Operation) -> tuple[int, int]:
-        def work(tx: Tx) -> tuple[int, int]:
-            counts = lifecycle.cancel(tx, ids, self._context.clock.micros())
-            if any(counts):
-                journal.record(tx, operation, sum(counts))
-            return counts
-
-        return self._context.db.write(work)
+    def _scope(self, keys: Mapping[str, Any], verb: str) -> Scope:
+        return Scope(self._context, bulk.required(parse_filter(**keys), verb))
 
     def _result_of(self, job: Job) -> Any:
         if job.status != Status.COMPLETED:
@@ -346,12 +368,6 @@ class Jobs:
 def _window(limit: int | None, offset: int) -> tuple[int, int | None]:
     start = check_int(offset, "offset", 0, MAX_COUNT)
     return start, None if limit is None else start + check_int(limit, "limit", 0, MAX_COUNT)
-
-
-def _required(wanted: Filter, verb: str) -> Filter:
-    if wanted.is_empty:
-        raise InvalidInput(f"Give a filter; {verb} will not take every job.")
-    return wanted
 
 
 def _pauses(job_id: JobId, timeout: Duration | None) -> Iterator[float]:

@@ -25,6 +25,7 @@ COMMANDS = {
     "schedules": ("operations:schedules", "List, inspect and cancel recurring schedules."),
     "worker": ("worker:worker", "Run jobs, schedules and retention until SIGTERM or Ctrl-C."),
     "erase": ("legal:erase", "Remove matching jobs from every tier. Exits with 1 unless that is complete."),
+    "plans": ("plans:commands", "Confirm and follow previews that were stored with --plan."),
     "holds": ("legal:holds", "Keep matching jobs from being deleted or erased."),
     "keys": ("legal:keys", "Make and rotate encryption and signing keys."),
     "web": ("web:web", "Serve the dashboard, the HTTP API and metrics. With no token set, print a login link."),

@@ -11,6 +11,7 @@ from afterwork.cli.job_view import list_jobs
 from afterwork.cli.jobs import one_or_all
 from afterwork.cli.options import (
     TABLE,
+    AsPlan,
     By,
     Confirm,
     DryRun,
@@ -27,7 +28,9 @@ from afterwork.cli.options import (
     require_choice,
 )
 from afterwork.cli.output import TABLE_LIMIT, fail, listing, progress, reasons_text, report, say, table, text_of
+from afterwork.cli.plans import preview
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.model.durations import in_words, parse_duration
 from afterwork.model.errors import AfterworkError, InvalidInput
 from afterwork.model.ids import parse_id
 from afterwork.model.job import FINAL_STATUSES
@@ -149,7 +152,9 @@ def purge(
     older_than: Annotated[str | None, Option(help="The same as a duration, such as 7y.")] = None,
     queue: Queue = None,
     status: Annotated[list[str] | None, Option(help="Only this status. May be repeated.")] = None,
+    reason: Annotated[str | None, Option(help="Why, for the journal.")] = None,
     dry_run: DryRun = False,
+    plan: AsPlan = False,
     confirm: Confirm = False,
     by: By = None,
     format: Format = TABLE,
@@ -157,15 +162,17 @@ def purge(
     """Delete archived jobs for good, from every tier."""
     if (older_than_days is None) == (older_than is None):
         raise InvalidInput("Give either --older-than-days or --older-than.")
-    require_choice(dry_run, confirm)
+    require_choice(dry_run, confirm, plan)
     age = f"{older_than_days}d" if older_than is None else older_than
+    asked: Given = {"older_than": age, "queue": queue, "status": status, "reason": reason, "by": by}
+    if plan:
+        return preview(app, "purge", format, **asked)
     with progress("Purging") as on_progress:
-        result = app.archive.purge(
-            older_than=age, queue=queue, status=status, dry_run=dry_run, by=by, on_progress=on_progress
-        )
+        result = app.archive.purge(dry_run=dry_run, on_progress=on_progress, **asked)
     lines = [
         f"{'Would purge' if dry_run else 'Purged'} {counted(result.jobs_purged)} ({size_text(result.bytes_freed)})."
     ]
+    lines.append(f"That is of the jobs archived more than {in_words(parse_duration(age))} ago.")
     lines += [f"Another {size_text(result.bytes_left)} of them is still in a tier."] if result.bytes_left else []
     lines += [f"Kept {reasons_text(result.kept_because)}."] if result.jobs_kept else []
     report(format, result, *lines)

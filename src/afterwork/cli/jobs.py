@@ -9,6 +9,7 @@ from afterwork.app import App
 from afterwork.cli.job_view import list_jobs, show_job
 from afterwork.cli.options import (
     TABLE,
+    AsPlan,
     By,
     Confirm,
     DryRun,
@@ -23,11 +24,13 @@ from afterwork.cli.options import (
     options_of,
     require_choice,
 )
-from afterwork.cli.output import fail, listing, progress, reasons_text, report, text_of
+from afterwork.cli.output import complain, fail, listing, progress, reasons_text, report, text_of
+from afterwork.cli.plans import preview
 from afterwork.model.checkpoint import manifest_path
 from afterwork.model.errors import InvalidInput
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Job
+from afterwork.model.reports import is_too_late, left_by
 from afterwork.model.text import counted
 from afterwork.model.values import parse_payload
 from afterwork.queue.options import EnqueueOptions
@@ -78,8 +81,10 @@ def enqueue(
     format: Format = TABLE,
 ) -> None:
     """Enqueue one job. It needs your app, to check the arguments."""
-    job = app.jobs.enqueue(task, parse_payload(payload), by=by, **options)
-    report(format, job, f"Enqueued {job.id} in queue {job.queue}.")
+    change = app.jobs.try_enqueue(task, parse_payload(payload), by=by, **options)
+    report(format, change.job, change.message)
+    if format == "json" and not change.changed:
+        complain(change.message)
 
 
 @command(commands)
@@ -88,19 +93,25 @@ def cancel(
     wanted: Wanted,
     ids: Ids = None,
     dry_run: DryRun = False,
+    plan: AsPlan = False,
     confirm: Confirm = False,
     by: By = None,
     format: Format = TABLE,
 ) -> None:
-    """Cancel unfinished jobs, by id or by filter. A filter needs --dry-run or --confirm."""
+    """Cancel unfinished jobs, by id or by filter. A filter needs --dry-run, --plan or --confirm."""
     if ids:
-        jobs = [app.jobs.cancel(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run)]
-        lines = [f"Cancelled {job.id}." if job.status == "cancelled" else f"Asked {job.id} to stop." for job in jobs]
-        return report(format, one_or_all(jobs), *lines)
-    require_choice(dry_run, confirm)
+        changes = [app.jobs.try_cancel(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run or plan)]
+        late = [change.message for change in changes if is_too_late(change)]
+        if done := [change for change in changes if not is_too_late(change)]:
+            report(format, one_or_all([change.job for change in done]), *(change.message for change in done))
+        return fail(*late) if late else None
+    require_choice(dry_run, confirm, plan)
+    if plan:
+        return preview(app, "cancel", format, by=by, **wanted)
     result = app.jobs.cancel_matching(dry_run=dry_run, by=by, **wanted)
     running = f", and {'ask' if dry_run else 'asked'} {result.stopping:,} running to stop" if result.stopping else ""
-    report(format, result, f"{'Would cancel' if dry_run else 'Cancelled'} {counted(result.cancelled)}{running}.")
+    verb = "Would cancel" if dry_run else "Cancelled"
+    report(format, result, f"{verb} {counted(result.cancelled)}{running}.", *left_by(result, {}))
 
 
 @command(commands)
@@ -117,15 +128,18 @@ def retry(
     ids: Ids = None,
     rate: Annotated[str | None, Option(help="Spread the jobs out, such as 5/s or 100/m.")] = None,
     dry_run: DryRun = False,
+    plan: AsPlan = False,
     confirm: Confirm = False,
     by: By = None,
     format: Format = TABLE,
 ) -> None:
-    """Run finished jobs again, live or archived. Completed ones only with --status completed."""
+    """Run finished jobs again, live or archived. Completed and cancelled ones only if --status names them."""
     if ids:
-        jobs = [app.jobs.retry(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run or bool(rate))]
+        jobs = [app.jobs.retry(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run or plan or bool(rate))]
         return report(format, one_or_all(jobs), *(f"Job {job.id} will run again." for job in jobs))
-    require_choice(dry_run, confirm)
+    require_choice(dry_run, confirm, plan)
+    if plan:
+        return preview(app, "retry", format, rate=rate, by=by, **wanted)
     with progress("Retrying") as on_progress:
         result = app.jobs.retry_matching(rate=rate, dry_run=dry_run, by=by, on_progress=on_progress, **wanted)
     until = f", the last at {text_of(result.last_run_at)} UTC" if rate and result.retried else ""
@@ -141,18 +155,22 @@ def export(
     app: App,
     wanted: Wanted,
     file: Annotated[Path, Argument(help="A .jsonl, .csv or .parquet file.")],
+    plain_text: Annotated[bool, Option("--plain-text", help="Decrypt encrypted jobs.")] = False,
+    by: By = None,
     format: Format = TABLE,
 ) -> None:
-    """Write matching jobs to a file, whole. Encrypted jobs stay encrypted."""
+    """Write matching jobs to a file, whole. Encrypted jobs stay encrypted, unless you give --plain-text."""
     replacing = ", replacing what it held" if file.exists() else ""
     with progress("Exporting") as on_progress:
-        written = app.jobs.export(file, on_progress=on_progress, **wanted)
+        result = app.jobs.write_export(file, plain_text=plain_text, by=by, on_progress=on_progress, **wanted)
     report(
         format,
-        {"exported": written, "file": str(file)},
-        f"Exported {counted(written)} to {file}{replacing}.",
+        {"exported": result.exported, "file": str(file)},
+        f"Exported {counted(result.exported)} to {file}{replacing}.",
         f"Its manifest is {manifest_path(file)}.",
     )
+    if result.encrypted:
+        complain(f"Note: the contents of {counted(result.encrypted)} are encrypted there; --plain-text decrypts them.")
 
 
 @command(commands, "import")
@@ -194,5 +212,5 @@ def one_or_all(jobs: list[Job]) -> Job | list[Job]:
 
 def _only_ids(ids: list[str], wanted: Wanted, filter_options: bool) -> list[str]:
     if wanted or filter_options:
-        raise InvalidInput("Give job ids or a filter, not both; --dry-run and --rate go with a filter.")
+        raise InvalidInput("Give job ids or a filter, not both; --dry-run, --plan and --rate go with a filter.")
     return [parse_id(job_id) for job_id in ids]

@@ -1,6 +1,5 @@
 """`afterwork holds`, `afterwork erase` and `afterwork keys`"""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from typer import Argument, Option
 from afterwork.app import App
 from afterwork.cli.options import (
     TABLE,
+    AsPlan,
     By,
     Confirm,
     DryRun,
@@ -21,7 +21,8 @@ from afterwork.cli.options import (
     require_database,
 )
 from afterwork.cli.output import complain, fail, listing, progress, reasons_text, report, say
-from afterwork.model.errors import AfterworkError, ConfigError, InvalidInput
+from afterwork.cli.plans import preview
+from afterwork.model.errors import ConfigError, InvalidInput
 from afterwork.model.keyring import new_key
 from afterwork.model.signing import Signer, new_signing_key, signer_for
 from afterwork.model.text import counted
@@ -38,11 +39,10 @@ def add(
     format: Format = TABLE,
 ) -> None:
     """Hold every job that the filter matches, now or later. With no filter, every job."""
-    hold = app.holds.add(reason=reason, by=by, **wanted)
-    report(format, hold, f"Added hold {hold.id}{'' if hold.filter else ', which covers every job'}.")
-    with suppress(AfterworkError):  # the hold stands, whether or not every tier can be searched now
-        if not app.jobs.list(limit=1, **wanted):
-            complain("Warning: no job matches it yet. A job must match every part of the filter, and have every tag.")
+    made = app.holds.try_add(reason=reason, by=by, **wanted)
+    report(format, vars(made.hold) | {"jobs": made.jobs}, made.message)
+    if made.is_idle:
+        complain("Warning: no job matches it yet.")
 
 
 @command(holds, "list")
@@ -67,12 +67,15 @@ def erase(
     ] = False,
     reason: Annotated[str | None, Option(help="Why, for the journal. Leave personal data out of it.")] = None,
     dry_run: DryRun = False,
+    plan: AsPlan = False,
     confirm: Confirm = False,
     by: By = None,
     format: Format = TABLE,
 ) -> None:
-    require_choice(dry_run, confirm)
+    require_choice(dry_run, confirm, plan)
     require_database(app)
+    if plan:
+        return preview(app, "erase", format, redact=redact, reason=reason, by=by, **wanted)
     with progress("Erasing") as on_progress:
         result = app.jobs.erase(redact=redact, dry_run=dry_run, by=by, reason=reason, on_progress=on_progress, **wanted)
     verb = ("Would redact" if redact else "Would erase") if dry_run else ("Redacted" if redact else "Erased")

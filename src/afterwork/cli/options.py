@@ -32,6 +32,7 @@ TABLE: Any = "table"
 
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would happen, and change nothing.")]
 Confirm = Annotated[bool, Option("--confirm", help="Really do it.")]
+AsPlan = Annotated[bool, Option("--plan", help="Show it, and store exactly that for `afterwork plans confirm`.")]
 By = Annotated[str | None, Option("--by", help="Who the journal names. By default, your login name.")]
 Limit = Annotated[int | None, Option(min=0, help="At most this many. A table stops at 100 by itself.")]
 Offset = Annotated[int, Option(min=0, help="Skip this many first.")]
@@ -144,9 +145,12 @@ def command(group: typer.Typer | None = None, name: str | None = None) -> Callab
     return add
 
 
-def require_choice(dry_run: bool, confirm: bool) -> None:
-    if dry_run == confirm:
-        raise InvalidInput("Give either --dry-run, to see what would happen, or --confirm, to do it.")
+def require_choice(dry_run: bool, confirm: bool, plan: bool = False) -> None:
+    if dry_run + confirm + plan != 1:
+        raise InvalidInput(
+            "Give either --dry-run, to see what would happen, --plan, to see it and confirm it later, "
+            "or --confirm, to do it."
+        )
 
 
 def require_database(app: App) -> None:

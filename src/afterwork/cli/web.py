@@ -18,7 +18,7 @@ from afterwork.cli.options import command
 from afterwork.cli.output import complain, fail, say
 from afterwork.model.errors import needs_extra
 from afterwork.web import create_app
-from afterwork.web.credentials import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
+from afterwork.web.credentials import TOKEN_VARIABLES
 
 LOOPBACK = "127.0.0.1"
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")]
@@ -45,7 +45,7 @@ class Server:
     def __init__(self, app: App, host: str, port: int, **options: Any) -> None:
         with needs_extra("web", "The web app"):
             import uvicorn
-        configured = os.environ.get(TOKEN_VARIABLE) or os.environ.get(READ_TOKEN_VARIABLE)
+        configured = any(map(os.environ.get, TOKEN_VARIABLES))
         self._made_token = None if configured else secrets.token_urlsafe(24)
         site = create_app(app, token=self._made_token, **options)
         # An access log would hold the login link, and whatever people search for.

@@ -109,3 +109,11 @@ def parse_rate(value: object, name: str = "rate") -> Rate:
     count, span, unit = match.groups()
     period = parse_seconds(f"{span or 1}{unit}", name)
     return Rate(f"{count}/{span}{unit}", math.ceil(period * 1_000_000 / int(count)))
+
+
+def in_words(duration: timedelta) -> str:
+    """As "6 minutes", so that nobody takes 6m for months."""
+    match = re.fullmatch(r"([0-9.]+)(\w)", format_duration(duration))
+    assert match
+    unit = {"y": "year", "d": "day", "h": "hour", "m": "minute", "s": "second"}[match[2]]
+    return f"{match[1]} {unit}{'' if match[1] == '1' else 's'}"

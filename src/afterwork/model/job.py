@@ -28,6 +28,7 @@ class Status(StrEnum):
 
 
 FINAL_STATUSES = (Status.COMPLETED, Status.FAILED, Status.DEAD, Status.TIMED_OUT, Status.CANCELLED)
+FAILED_STATUSES = (Status.FAILED, Status.DEAD, Status.TIMED_OUT)
 
 
 class Outcome(StrEnum):
@@ -148,6 +149,7 @@ class Job:
     approved_at: datetime | None = None
     limit_key: str | None = None
     waiting_for: list[Wait] = field(default_factory=list)
+    stop_requested: bool = False  # it is running, and was cancelled; only `jobs.get` and `jobs.cancel` tell
 
     @property
     def error(self) -> str | None:

@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 from uuid import UUID
 
+from afterwork.model.job import Job
+
 OnProgress = Callable[[int, int], object]
 
 # Why jobs were left alone, in words that follow their number.
@@ -19,6 +21,10 @@ LEFT_BECAUSE = {
     "unreadable": "encrypted with a key that is not set",
     "unfinished": "not finished",
     "unreachable": "in a tier that cannot be reached",
+    "unparsed": "whose arguments cannot be searched",
+    "unplanned": "that the preview did not include",
+    "changed": "that had changed since the preview, or could not be found",
+    "not_asked_for": "whose status rules it out, or was not asked for by name",
     "already_present": "already here",
     "interrupted": "run that has not ended",
     "files": "file(s) still to be deleted from a tier",
@@ -109,6 +115,8 @@ class EraseResult:
     unparsed: int = 0  # may match, but their arguments are cut short or cannot be parsed
     complete: bool = False
     errors: list[str] = field(default_factory=list)
+    unplanned: int = 0  # match, but the confirmed preview did not include them
+    old_files: int = 0  # wait to be rewritten or deleted, and may hold jobs that no search finds
 
 
 @dataclass
@@ -130,6 +138,22 @@ class CancelResult:
     dry_run: bool
     cancelled: int = 0
     stopping: int = 0  # running, and asked to stop
+
+
+@dataclass
+class Change:
+    """What became of a request about one job."""
+
+    job: Job
+    changed: bool
+    message: str
+
+
+@dataclass
+class ExportResult:
+    exported: int = 0
+    encrypted: int = 0  # of those, the jobs that are encrypted in the file too
+    decrypted: int = 0
 
 
 @dataclass
@@ -254,6 +278,21 @@ class Hold:
     reason: str
     by: str
     created_at: datetime
+    values_hidden: bool = False
+
+
+@dataclass
+class AddedHold:
+    hold: Hold
+    added: bool  # False if the same request had added it before
+    jobs: int  # that it covers now
+    counted_all: bool  # False if the count was given up, or a tier could not be searched
+    message: str
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether its filter found no job, as a mistyped one would."""
+        return not self.jobs and bool(self.hold.filter)
 
 
 @dataclass

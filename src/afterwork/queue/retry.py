@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -13,11 +13,12 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit, get_job
-from afterwork.archive.query.search import Search, in_batches
+from afterwork.archive.query.scope import Scope
+from afterwork.archive.query.search import in_batches
 from afterwork.model.errors import Conflict, InvalidInput, JobNotFound
-from afterwork.model.filter import TIMES, Filter
+from afterwork.model.filter import TIMES
 from afterwork.model.instants import to_datetime
-from afterwork.model.job import FINAL_STATUSES, Status
+from afterwork.model.job import FAILED_STATUSES, Status
 from afterwork.model.matching import is_imported
 from afterwork.model.record import NULL, Record
 from afterwork.model.results import OnProgress, RetryResult
@@ -68,23 +69,27 @@ class Rerun:
         self._imported = Imported(context, tasks)
         self._fitted: dict[str, Record] = {}
         self._replay: str | None = None
+        self._note: Callable[[Sequence[Hit]], None] = lambda hits: None
         self._next_at = context.clock.micros()
         self.result = RetryResult(UUID(operation.id), dry_run=False)
         self.last: Record | None = None
 
-    def matching(self, wanted: Filter, *, dry_run: bool, on_progress: OnProgress | None = None) -> RetryResult:
-        # Running a completed job again is rarely meant, so the filter has to name that status.
-        final = [status for status in wanted.status or FINAL_STATUSES[1:] if Status(status).is_final]
+    def matching(self, scope: Scope, *, dry_run: bool, on_progress: OnProgress | None = None) -> RetryResult:
+        # Running a completed or cancelled job again is rarely meant, so the filter has to name that status.
+        wanted = scope.wanted
+        final = [status for status in wanted.status or FAILED_STATUSES if Status(status).is_final]
         if not final or is_schedules(wanted.queue):
             raise InvalidInput("Only finished jobs can be retried, and this filter matches none.")
         wanted = replace(wanted, status=tuple(map(str, final)))
         # Without its times, since "7d ago" is a new instant whenever the command is repeated.
         timeless = replace(wanted, **dict.fromkeys(TIMES))
-        self._replay = hashlib.sha256(msgspec.json.encode(timeless)).hexdigest()[:12]
+        self._replay = hashlib.sha256(msgspec.json.encode(timeless)).hexdigest()[:12] if scope.by_filter else None
         self.result.dry_run = dry_run
-        search = Search(self._context, wanted)
+        search = scope.search(wanted)
+        self._note = scope.note
         for hits in in_batches(search):
-            removal.until_taken(self._context, hits, self.make_pending, lambda hit: search.matches(hit.record))
+            inside, _ = scope.split(hits)
+            removal.until_taken(self._context, inside, self.make_pending, lambda hit: search.matches(hit.record))
             if on_progress:
                 on_progress(self.result.retried, 0)
         if search.unreadable:
@@ -116,6 +121,9 @@ class Rerun:
             return list(hits)
         for why in skipped:
             self.result.skip(why)
+        if self.result.dry_run:
+            chosen = {record.id for record in records}
+            self._note([hit for hit in hits if hit.record.id in chosen])
         if records:
             self.last = records[-1]
             self._next_at = (self.last.run_at or 0) + self._interval

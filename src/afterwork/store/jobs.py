@@ -77,6 +77,10 @@ def request_cancel(tx: Tx, ids: Sequence[str]) -> None:
         tx.execute(tx.dialect.by_id(update(jobs)).where(tx.among(jobs.c.id, ids)).values(cancel_requested=1))
 
 
+def cancel_requested(tx: Tx, job_id: str) -> bool:
+    return bool(tx.scalar(select(jobs.c.cancel_requested).where(jobs.c.id == job_id)))
+
+
 def remove(tx: Tx, ids: Iterable[str], token: int | None = None) -> int:
     return tx.delete(jobs, ids, token)
 

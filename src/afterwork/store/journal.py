@@ -20,7 +20,7 @@ _PAGE = 1000
 _ROWS = select(journal.c.ending, *[journal.c[name] for name in Line.__struct_fields__])
 
 ACTIONS = (
-    *("archive", "move", "restore", "retry", "import", "rekey", "reconcile"),
+    *("archive", "move", "restore", "retry", "import", "export", "rekey", "reconcile"),
     *("purge", "delete", "drop", "erase", "redact", "forget", "hold", "release", "floor", "spare"),
     *("enqueue", "run_now", "cancel", "pause", "resume", "limit", "schedule", "unschedule", "migrate"),
     *("relocate", "cancel_move"),

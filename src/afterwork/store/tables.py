@@ -163,6 +163,18 @@ schedules = _table(
     *_columns(nullable=True, terminated=WORD, fired_at=BigInteger, last_tick=BigInteger),
 )
 
+plans = _table(
+    "plans",
+    _key("id", ID),
+    *_columns(phase=WORD, done=BigInteger, total=BigInteger),
+    *_columns(alive_until=BigInteger, usable_until=BigInteger, expires_at=BigInteger, details=TEXT),
+    *_columns(nullable=True, filter=BYTES),
+)
+
+plan_jobs = _table("plan_jobs", _key("plan_id", ID), _key("high_id", ID), *_columns(members=BYTES))
+
+request_keys = _table("request_keys", _key("id", ID), *_columns(made=ID, expires_at=BigInteger))
+
 workers = _table("workers", _key("name", NAME), *_columns(expires_at=BigInteger, details=TEXT))
 
 logs = _table(

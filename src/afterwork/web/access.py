@@ -12,12 +12,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from afterwork.web.credentials import Authenticate, User, same_secret
 from afterwork.web.replies import error_reply
-from afterwork.web.site import CSRF_COOKIE, CSRF_KEY, SESSION_COOKIE, USER_KEY, path_of, site_of
+from afterwork.web.site import CSRF_COOKIE, CSRF_KEY, SESSION_COOKIE, USER_KEY, cookie_of, path_of, site_of
 
 _READING = ("GET", "HEAD")
 _MAX_BODY = 256 << 10
 # These also carry a payload. A form's percent-encoding may triple it.
 _ENQUEUEING = {"/api/jobs": 1, "/jobs/new": 3}
+# These change no job, and give an auditor what they came for.
+_AUDITING = {
+    "/jobs/export",
+    "/api/jobs/export",
+    "/archive/checkpoint",
+    "/api/archive/checkpoint",
+    "/api/archive/verify",
+}
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -37,7 +45,7 @@ class AccessCheck:
             return await self._inner(scope, receive, send)
         request, started = Request(scope, receive), False
         static = path_of(request).startswith("/static/")
-        scope[CSRF_KEY] = request.cookies.get(CSRF_COOKIE) or secrets.token_urlsafe()
+        scope[CSRF_KEY] = cookie_of(request, CSRF_COOKIE) or secrets.token_urlsafe()
 
         async def send_with_headers(message: Message) -> None:
             nonlocal started
@@ -65,8 +73,7 @@ class AccessCheck:
         path, changing = path_of(request), request.method not in _READING
         if path != "/login":
             user = request.scope[USER_KEY] = await self._identify(request)
-            if changing and not user.admin and path != "/logout":
-                raise HTTPException(403, "You have read-only access, and this needs an admin.")
+            _require_role(user, path, changing)
         payload_room = _ENQUEUEING.get(path, 0) * site_of(request).app.settings.max_payload_size
         body = await _read_body(request, _MAX_BODY + payload_room)
         # A browser never adds a bearer token by itself, as it does cookies and Basic credentials.
@@ -77,7 +84,7 @@ class AccessCheck:
     async def _identify(self, request: Request) -> User:
         site, token = site_of(request), _bearer_token(request)
         if token is None:
-            session = request.cookies.get(SESSION_COOKIE, "")
+            session = cookie_of(request, SESSION_COOKIE)
             user = site.tokens.user_of_session(session, site.app.clock.now().timestamp())
         else:
             user = site.tokens.user_of(token)
@@ -90,6 +97,15 @@ class AccessCheck:
             why = "This needs a credential: a login, or Authorization: Bearer TOKEN."
             raise HTTPException(401, why if token is None else "That token is wrong.", {"WWW-Authenticate": "Bearer"})
         return user
+
+
+def _require_role(user: User, path: str, changing: bool) -> None:
+    if changing and path in _AUDITING:
+        if not user.may_export:
+            raise HTTPException(403, "You have read-only access, and this needs an auditor or an admin.")
+    # A form is refused when it is opened, not after it has been filled in.
+    elif ((changing and path != "/logout") or path == "/jobs/new") and not user.admin:
+        raise HTTPException(403, "You have read-only access, and this needs an admin.")
 
 
 def _bearer_token(request: Request) -> str | None:

@@ -60,6 +60,7 @@ class Export(Body):
     filter: FilterBody = FilterBody()
     format: Literal["jsonl", "csv", "parquet"] = "jsonl"
     with_manifest: bool = Field(default=False, description="Send a zip of the file and its manifest.")
+    plain_text: bool = Field(default=False, description="Decrypt encrypted jobs. It needs an admin.")
 
 
 class FilterQuery(_model(Filter, BaseModel, _in_query)):

@@ -1,15 +1,11 @@
-"""The work that may take long. The API's bodies and the dashboard's forms both become one of these."""
+"""The bodies of the requests that may take long. Each becomes a plan."""
 
 import re
-from abc import abstractmethod
 from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from afterwork.app import App
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
-from afterwork.model import results
-from afterwork.model.results import OnProgress
 from afterwork.web.bodies import Body, Config, FilterBody, Policy
 
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.IGNORECASE)
@@ -17,10 +13,13 @@ _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d
 
 class Command(Body):
     kind: ClassVar[str]
-    dry_run: bool = Field(description="Report what would happen, and change nothing.")
+    dry_run: bool = Field(description="Only preview it. The reply names a plan to confirm.")
 
-    @abstractmethod
-    def run(self, app: App, by: str, on_progress: OnProgress) -> Any: ...
+    def asked(self) -> dict[str, Any]:
+        """As `app.plans` takes it."""
+        keys = self.as_keys()
+        wanted: Body = keys.pop("filter", Body())
+        return keys | wanted.as_keys()
 
 
 class ArchiveCommand(Command):
@@ -31,16 +30,10 @@ class ArchiveCommand(Command):
     policy: Policy | None = None
     config: Config | None = None
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> results.ArchiveResult:
-        return app.archive.run(
-            policy=ArchivalPolicy(**self.policy.given()) if self.policy else None,
-            config=ArchivalConfig(**self.config.given()) if self.config else None,
-            queue=self.queue,
-            reason=self.reason,
-            by=by,
-            dry_run=self.dry_run,
-            on_progress=on_progress,
-        )
+    def asked(self) -> dict[str, Any]:
+        policy = ArchivalPolicy(**self.policy.given()) if self.policy else None
+        config = ArchivalConfig(**self.config.given()) if self.config else None
+        return super().asked() | {"policy": policy, "config": config}
 
 
 class PurgeCommand(Command):
@@ -48,6 +41,7 @@ class PurgeCommand(Command):
     older_than: str = Field(description="Jobs archived before this go.", json_schema_extra={"format": "date-time"})
     queue: str | None = None
     status: str | list[str] | None = None
+    reason: str | None = Field(default=None, description="For the journal.")
 
     @field_validator("older_than")
     @classmethod
@@ -56,15 +50,8 @@ class PurgeCommand(Command):
             raise ValueError("older_than must be an RFC 3339 instant, such as 2025-03-01T00:00:00Z.")
         return text
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> results.PurgeResult:
-        return app.archive.purge(
-            before=self.older_than,
-            queue=self.queue,
-            status=self.status,
-            dry_run=self.dry_run,
-            by=by,
-            on_progress=on_progress,
-        )
+    def asked(self) -> dict[str, Any]:
+        return super().asked() | {"older_than": None, "before": self.older_than}
 
 
 class RetryCommand(Command):
@@ -72,17 +59,10 @@ class RetryCommand(Command):
     filter: FilterBody
     rate: str | None = Field(default=None, description="Spreads the jobs out.", examples=["5/s"])
 
-    def run(self, app: App, by: str, on_progress: OnProgress) -> results.RetryResult:
-        keys = self.filter.as_keys()
-        return app.jobs.retry_matching(rate=self.rate, dry_run=self.dry_run, by=by, on_progress=on_progress, **keys)
-
 
 class CancelCommand(Command):
     kind = "cancel"
     filter: FilterBody
-
-    def run(self, app: App, by: str, on_progress: OnProgress) -> results.CancelResult:
-        return app.jobs.cancel_matching(dry_run=self.dry_run, by=by, **self.filter.as_keys())
 
 
 class EraseCommand(Command):
@@ -90,9 +70,3 @@ class EraseCommand(Command):
     filter: FilterBody
     redact: bool = Field(default=False, description="Blank the contents, and keep the record that the job ran.")
     reason: str | None = Field(default=None, description="For the journal. Leave personal data out of it.")
-
-    def run(self, app: App, by: str, on_progress: OnProgress) -> results.EraseResult:
-        keys = self.filter.as_keys()
-        return app.jobs.erase(
-            redact=self.redact, reason=self.reason, dry_run=self.dry_run, by=by, on_progress=on_progress, **keys
-        )

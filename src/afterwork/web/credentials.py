@@ -15,19 +15,33 @@ if TYPE_CHECKING:
 
 TOKEN_VARIABLE = "AFTERWORK_WEB_TOKEN"
 READ_TOKEN_VARIABLE = "AFTERWORK_WEB_READ_TOKEN"
+AUDIT_TOKEN_VARIABLE = "AFTERWORK_WEB_AUDIT_TOKEN"
+TOKEN_VARIABLES = (TOKEN_VARIABLE, READ_TOKEN_VARIABLE, AUDIT_TOKEN_VARIABLE)
 SESSION_SECONDS = 12 * 3600
+# Nothing limits guesses, so a token has to be beyond them.
+SHORTEST_TOKEN = 16
 
 
 @dataclass(frozen=True)
 class User:
-    """`name` goes into the journal. Only an admin may change things, or see decrypted data."""
+    """`name` goes into the journal. Only an admin may change things, or see decrypted data. An auditor may export."""
 
     name: str
     admin: bool = False
+    auditor: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.name, "A user's name")
         check_bool(self.admin, "admin")
+        check_bool(self.auditor, "auditor")
+
+    @property
+    def may_export(self) -> bool:
+        return self.admin or self.auditor
+
+    @property
+    def role(self) -> str:
+        return "Admin" if self.admin else "Auditor" if self.auditor else "Read-only"
 
 
 Authenticate = Callable[["Request"], User | Awaitable[User | None] | None]
@@ -41,13 +55,20 @@ def same_secret(one: str, other: str) -> bool:
 class Tokens:
     """A session is signed by the token that opened it, so any process can check it, and a new token ends it."""
 
-    def __init__(self, admin: str | None, reader: str | None) -> None:
+    def __init__(self, admin: str | None, reader: str | None, auditor: str | None) -> None:
         given = {User("web-admin", admin=True): admin, User("web-reader"): reader}
+        given[User("web-auditor", auditor=True)] = auditor
         self._tokens = {user: token.strip() for user, token in given.items() if token}
         if not all(re.fullmatch(r"[!-~]+", token) for token in self._tokens.values()):
             raise ConfigError("A web token must be ASCII with no spaces, or no Authorization header could carry it.")
         if len(set(self._tokens.values())) < len(self._tokens):
-            raise ConfigError("The read-only token must differ from the admin token.")
+            raise ConfigError("The admin, read-only and audit tokens must differ from each other.")
+        for user, token in self._tokens.items():
+            if len(token) < SHORTEST_TOKEN:
+                raise ConfigError(
+                    f"The token of {user.name} could be guessed; it needs at least {SHORTEST_TOKEN} characters, "
+                    "such as `openssl rand -hex 24` gives."
+                )
 
     def __bool__(self) -> bool:
         return bool(self._tokens)

@@ -1,105 +1,86 @@
-"""Runs long commands on threads of their own, and remembers how far each has got."""
+"""Runs the steps of plans on threads of their own. Their state is in the database, for every process to show."""
 
 import asyncio
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from typing import Any, Literal
-from uuid import UUID
+from datetime import timedelta
+from typing import Any
 
 from fastapi import HTTPException
 
+from afterwork.api.plans.work import Work
 from afterwork.app import App
-from afterwork.model.errors import NotFound
-from afterwork.model.ids import as_uuid, new_id, parse_id
-from afterwork.web.commands import Command
-from afterwork.web.credentials import User
+from afterwork.model.plan import Plan
 from afterwork.web.problems import log_server_error, problem_of
 
 # Each holds a database connection or two, and other requests must still find one.
 MAX_RUNNING = 3
-_REMEMBERED = 100
 
 
 @dataclass
-class Progress:
-    id: UUID
-    kind: str
-    by: str
-    dry_run: bool
-    started_at: datetime
-    state: Literal["running", "completed", "failed"] = "running"
-    done: int = 0
-    total: int = 0  # 0 while it is unknown
-    finished_at: datetime | None = None
-    result: dict[str, Any] | None = None
-    error: str | None = None
+class Operation(Plan):
+    """A plan. A `duration` in its result is in seconds."""
+
+    result: dict[str, Any] | None  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Operation":
+        result = plan.result and {name: _in_seconds(value) for name, value in vars(plan.result).items()}
+        fields: dict[str, Any] = vars(plan) | {"result": result}
+        return cls(**fields)
 
 
 class Run:
-    def __init__(self, app: App, command: Command, user: User) -> None:
-        self.command = command
-        self.operation = Progress(as_uuid(new_id()), command.kind, user.name, command.dry_run, app.clock.now())
-        self.http_status = 200
-        self._app = app
-        self._ended: Future[None] = Future()
-        self._ended.set_running_or_notify_cancel()
+    def __init__(self, plan_id: str) -> None:
+        self.plan_id = plan_id
+        self.ended: Future[Exception | None] = Future()  # with what stopped it
+        self.ended.set_running_or_notify_cancel()
 
-    async def wait(self, seconds: float | None = None) -> None:
+    async def wait(self) -> Exception | None:
         """Holds no thread. A caller that gives up leaves the work running."""
-        await asyncio.wait([asyncio.wrap_future(self._ended)], timeout=seconds)
-
-    def work(self) -> None:
-        app, operation = self._app, self.operation
-        try:
-            result = vars(self.command.run(app, operation.by, self._report))
-            operation.result = {key: _in_seconds(value) for key, value in result.items()}
-            if result.get("errors"):
-                self.http_status, operation.error = 503, " ".join(result["errors"])
-                app.monitor.log("error", "api", f"A bulk {operation.kind} failed in part.")
-        except Exception as error:
-            self.http_status, operation.error, _ = problem_of(error)
-            if self.http_status >= 500:
-                log_server_error(app, f"A bulk {operation.kind}", error)
-        finally:
-            operation.finished_at = app.clock.now()
-            operation.state = "failed" if operation.error else "completed"
-            self._ended.set_result(None)
-
-    def _report(self, done: int, total: int) -> None:
-        self.operation.done, self.operation.total = done, total
+        return await asyncio.wrap_future(self.ended)
 
 
 class Operations:
-    """Those of this process. What they changed is in the journal, for every process and for good."""
-
     def __init__(self, app: App) -> None:
         self._app = app
-        self._runs: list[Run] = []  # newest first; only the event loop replaces it
+        self._slots = threading.Semaphore(MAX_RUNNING)
 
-    def start(self, command: Command, user: User) -> Run:
-        if len(self.running()) >= MAX_RUNNING:
+    def start(self, begin: Callable[[], Work | None]) -> Run | None:
+        """`begin` is called only if there is room, so that a refusal uses up no confirmation."""
+        if not self._slots.acquire(blocking=False):
             raise HTTPException(429, f"{MAX_RUNNING} operations are running; wait for one.", {"Retry-After": "5"})
-        run = Run(self._app, command, user)
-        # Every batch commits whole, so a shutdown need not wait for the thread.
-        threading.Thread(target=run.work, name=f"afterwork-{command.kind}", daemon=True).start()
-        kept = [old for age, old in enumerate(self._runs, 1) if age < _REMEMBERED or old.operation.state == "running"]
-        self._runs = [run, *kept]
+        run = None
+        try:
+            if work := begin():
+                started = Run(work.id)
+                # Every batch commits whole, so a shutdown need not wait for the thread.
+                threading.Thread(target=self._work, args=(work, started), name="afterwork-plan", daemon=True).start()
+                run = started
+        finally:
+            if run is None:
+                self._slots.release()
         return run
 
-    def list(self) -> tuple[Progress, ...]:
-        return tuple(run.operation for run in self._runs)
+    def running(self) -> list[Plan]:
+        """In any process."""
+        return self._app.plans.list(running=True, decrypt=False)
 
-    def running(self) -> tuple[Progress, ...]:
-        return tuple(operation for operation in self.list() if operation.state == "running")
-
-    def get(self, operation_id: str) -> Run:
-        wanted = as_uuid(parse_id(operation_id, "bulk operation"))
-        for run in self._runs:
-            if run.operation.id == wanted:
-                return run
-        raise NotFound(f"This process knows no operation {wanted}; the journal has those that changed something.")
+    def _work(self, work: Work, run: Run) -> None:
+        app, failure = self._app, None
+        try:
+            work.run()
+            if (plan := app.plans.get(work.id)).error and not plan.dry_run:
+                app.monitor.log("error", "api", f"A bulk {plan.kind} failed in part.")
+        except Exception as error:
+            failure = error
+            if problem_of(error).status >= 500:
+                log_server_error(app, f"A bulk {work.kind}", error)
+        finally:
+            self._slots.release()
+            run.ended.set_result(failure)
 
 
 def _in_seconds(value: object) -> object:

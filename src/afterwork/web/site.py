@@ -1,5 +1,7 @@
 """What every route can ask for, and where the app is mounted."""
 
+import re
+import zlib
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated
@@ -48,10 +50,27 @@ def is_for_programs(request: Request) -> bool:
     return path_of(request).startswith(("/api/", "/metrics", "/health", "/openapi.json"))
 
 
+def cookie_of(request: Request, name: str) -> str:
+    return request.cookies.get(_own(request, name), "")
+
+
 def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int | None = None) -> None:
     """An empty value removes the cookie."""
-    path, secure = prefix_of(request) or "/", request.scope["scheme"] == "https"
-    response.set_cookie(name, value, seconds if value else 0, path=path, secure=secure, httponly=True, samesite="lax")
+    # Whoever forges this header only makes their own cookie stricter.
+    secure = request.scope["scheme"] == "https" or _forwarded(request, "proto").lower() == "https"
+    lasts, path = seconds if value else 0, prefix_of(request) or "/"
+    response.set_cookie(_own(request, name), value, lasts, path=path, secure=secure, httponly=True, samesite="lax")
+
+
+def _own(request: Request, name: str) -> str:
+    """A browser sends a cookie to every port of its host, and to every path below its own."""
+    port = re.search(r":[0-9]+$", _forwarded(request, "host") or request.headers.get("host", ""))
+    place = (port[0] if port else "") + prefix_of(request)
+    return f"{name}_{zlib.crc32(place.encode(errors='replace')):08x}" if place else name
+
+
+def _forwarded(request: Request, part: str) -> str:
+    return request.headers.get(f"x-forwarded-{part}", "").partition(",")[0].strip()
 
 
 # These are async only to spare each request a hop to the thread pool.

@@ -22,8 +22,9 @@ class _RulesChanged(Exception):
 
 
 class Guard:
-    def __init__(self, context: ArchiveContext, *, in_step: bool = False) -> None:
-        """`in_step` says that the caller has just compared the database with its tiers."""
+    def __init__(self, context: ArchiveContext, *, in_step: bool = False, as_of: int | None = None) -> None:
+        """`in_step` says that the caller has just compared the database with its tiers. Floors count to `as_of`."""
+        self._as_of = as_of
         self._context = context
         self._in_step = in_step
         self._load()
@@ -36,7 +37,7 @@ class Guard:
         self._holds = [hold.filter for hold in holds]
         self._floors = with_configured(self._context, floors)
         self._spared = spared_with_configured(self._context, spared)
-        self.now = database.now()
+        self.now = database.now() if self._as_of is None else min(database.now(), self._as_of)
 
     def floor(self, queue: str) -> int:
         return floor_of(self._floors, queue)

@@ -23,11 +23,17 @@ _BATCH_BYTES = 32 << 20
 
 class Purge:
     def __init__(
-        self, context: ArchiveContext, operation: Operation, *, dry_run: bool = False, in_step: bool = False
+        self,
+        context: ArchiveContext,
+        operation: Operation,
+        *,
+        dry_run: bool = False,
+        in_step: bool = False,
+        as_of: int | None = None,
     ) -> None:
         self._context = context
         self._operation = operation
-        self._guard = Guard(context, in_step=in_step)
+        self._guard = Guard(context, in_step=in_step, as_of=as_of)
         self._freed: Counter[tuple[str, str]] = Counter()  # bytes, by the object that has to go first
         self._unread = 0
         self.result = PurgeResult(UUID(operation.id), dry_run)

@@ -11,6 +11,7 @@ from afterwork.archive.query.tally import count_unread, group_unread
 from afterwork.model.error_groups import ENCRYPTED, OTHER, error_group_of
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
+from afterwork.model.gaps import Gaps
 from afterwork.model.ids import as_uuid
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import Status
@@ -38,10 +39,10 @@ def count(context: ArchiveContext, wanted: Filter, keyring: Keyring) -> int:
     return total
 
 
-def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str) -> list[Group]:
+def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str, gaps: Gaps | None = None) -> list[Group]:
     by = check_choice(by, "group", ("error", "task", "queue", "status"))
     found = None if by == "error" else group_unread(context, wanted, by)
-    found = _group_by_search(context, wanted, keyring, by) if found is None else found
+    found = _group_by_search(context, wanted, keyring, by, gaps) if found is None else found
     ranked = sorted(found.items(), key=lambda pair: (-pair[1][0], pair[0]))
     if rest := [one for _, one in ranked[_MOST_GROUPS:] if OTHER not in found]:
         ranked[_MOST_GROUPS:] = [(OTHER, merged(rest))]
@@ -51,12 +52,14 @@ def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str) ->
     return sorted(groups, key=lambda one: (-one.count, one.key))
 
 
-def _group_by_search(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str) -> dict[str, Tally]:
+def _group_by_search(
+    context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str, gaps: Gaps | None
+) -> dict[str, Tally]:
     key_of: Callable[[Record], str | None] = lambda record: getattr(record, by)  # noqa: E731
     if by == "error":
         key_of = lambda record: _error_kind(record, keyring)  # noqa: E731
         wanted = replace(wanted, status=wanted.status or tuple(s.value for s in Status if s != Status.COMPLETED))
-    search = Search(context, wanted, keyring=keyring)
+    search = Search(context, wanted, keyring=keyring, on_unread=gaps)
     found: dict[str, Tally] = {}
     for record, _, _ in search:
         if (key := key_of(record)) is not None:

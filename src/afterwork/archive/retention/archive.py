@@ -55,6 +55,7 @@ class Archiver:
         queue: str | None = None,
         policy: ArchivalPolicy | None = None,
         config: ArchivalConfig | None = None,
+        as_of: int | None = None,
     ) -> None:
         self._database = context.db
         self._database.require_queue("archive")
@@ -70,7 +71,7 @@ class Archiver:
         def cutoff(name: str, status: str) -> int | None:
             rules = context.policies.for_queue(name, policy)
             age = rules.age_for(status)
-            return None if age is None or rules.action != "archive" else now - span(age)
+            return None if age is None or rules.action != "archive" else min(now, as_of or now) - span(age)
 
         for name in [queue] if queue else ["*", *context.policies.queues]:
             self.result.cutoffs[name] = {str(status): to_datetime(cutoff(name, status)) for status in FINAL_STATUSES}

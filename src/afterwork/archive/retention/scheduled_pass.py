@@ -26,7 +26,7 @@ from afterwork.model.filter import Filter
 from afterwork.model.instants import span, to_datetime
 from afterwork.model.results import LastPass, PassResult, SourceResult
 from afterwork.model.segment import Segment
-from afterwork.store import activity, catalog, finished, logs, meta, unique_keys, workers
+from afterwork.store import activity, catalog, finished, logs, meta, plans, request_keys, unique_keys, workers
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -264,6 +264,8 @@ class _Pass:
         database.write(lambda tx: activity.prune(tx, self._now))
         database.write(workers.prune)
         unique_keys.prune(database)
+        database.write(lambda tx: plans.prune(tx, self._now))
+        database.write(lambda tx: request_keys.prune(tx, self._now))
         while kept is not None and not self._should_stop():
             deleted = database.write(lambda tx: logs.delete_some(tx, self._now - span(kept), _LOG_BATCH))
             self._result.logs_deleted += deleted

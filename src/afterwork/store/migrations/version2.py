@@ -66,6 +66,15 @@ _LEDGER_TABLES = {
         "width:smallint minute:bigint task:name outcome:word bucket:smallint attempts:bigint micros:bigint",
     ),
 }
+_PLAN_TABLES = {
+    "plans": (
+        "id",
+        "id:id phase:word done:bigint total:bigint alive_until:bigint usable_until:bigint expires_at:bigint "
+        "details:text filter:bytes?",
+    ),
+    "plan_jobs": ("plan_id, high_id", "plan_id:id high_id:id members:bytes"),
+    "request_keys": ("id", "id:id made:id expires_at:bigint"),
+}
 
 
 def apply(dialect: Dialect, role: str) -> Plan[None]:
@@ -79,6 +88,7 @@ def apply(dialect: Dialect, role: str) -> Plan[None]:
         yield text(_MYSQL_INDEX), None
     for statement in _UNIQUE_KEYS[dialect.name]:
         yield text(statement), None
+    yield from _add_tables(dialect, _PLAN_TABLES)
     yield from _add_ledger(dialect)
 
 
@@ -88,11 +98,15 @@ def _add_ledger(dialect: Dialect) -> Plan[None]:
         name, kind = column.split(":")
         if not (yield dialect.find_column(f"afterwork_{table}", name), None):
             yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {_column(dialect.name, name, kind)}"), None
-    options = " ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin" if dialect.name == "mysql" else ""
-    for table, (key, columns) in _LEDGER_TABLES.items():
-        listed = ", ".join(_column(dialect.name, *column.split(":")) for column in columns.split())
-        yield text(f"CREATE TABLE IF NOT EXISTS afterwork_{table} ({listed}, PRIMARY KEY ({key})){options}"), None
+    yield from _add_tables(dialect, _LEDGER_TABLES)
     if not (yield dialect.find_index("afterwork_receipts_hour"), None):
         yield text("CREATE INDEX afterwork_receipts_hour ON afterwork_receipts (source, hour)"), None
     if not (yield text("SELECT 1 FROM afterwork_meta WHERE name = 'ledger'"), None):
         yield text("INSERT INTO afterwork_meta VALUES ('ledger', '')"), None
+
+
+def _add_tables(dialect: Dialect, tables: dict[str, tuple[str, str]]) -> Plan[None]:
+    options = " ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin" if dialect.name == "mysql" else ""
+    for table, (key, columns) in tables.items():
+        listed = ", ".join(_column(dialect.name, *column.split(":")) for column in columns.split())
+        yield text(f"CREATE TABLE IF NOT EXISTS afterwork_{table} ({listed}, PRIMARY KEY ({key})){options}"), None

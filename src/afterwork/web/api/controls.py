@@ -1,5 +1,6 @@
 """/api/queues, /api/schedules and /api/holds"""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
@@ -7,12 +8,18 @@ from pydantic import Field
 from afterwork.model.results import Hold, QueueInfo
 from afterwork.model.schedule import Schedule
 from afterwork.web import bodies
-from afterwork.web.api.routing import Items, Limit, Offset, router
+from afterwork.web.api.routing import IdempotencyKey, Items, Limit, Offset, once_for, router
 from afterwork.web.bodies import Body, FilterBody
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core
 
 routes = router("controls")
+
+
+@dataclass
+class CountedHold(Hold):
+    jobs: int = 0
+    message: str = ""
 
 
 class NewHold(Body):
@@ -69,14 +76,18 @@ def show_schedule(app: Core, user: Caller, name: str) -> Json:
 
 
 @routes.get("/api/holds", response_model=Items[Hold])
-def list_holds(app: Core) -> Json:
-    return Json(Items(app.holds.list()))
+def list_holds(app: Core, user: Caller) -> Json:
+    """Only an admin sees the values that a hold looks for."""
+    return Json(Items(app.holds.list(decrypt=user.admin)))
 
 
-@routes.post("/api/holds", response_model=Hold, status_code=201)
-def add_hold(app: Core, user: Caller, new: NewHold) -> Json:
+@routes.post("/api/holds", response_model=CountedHold, status_code=201)
+def add_hold(app: Core, user: Caller, new: NewHold, idempotency_key: IdempotencyKey = None) -> Json:
     """Keeps every job that the filter matches, now or later, from being deleted, erased or redacted."""
-    return Json(app.holds.add(reason=new.reason, by=user.name, **new.filter.as_keys()), 201)
+    made = app.holds.try_add(
+        reason=new.reason, by=user.name, once=once_for(user, idempotency_key), **new.filter.as_keys()
+    )
+    return Json(CountedHold(**vars(made.hold), jobs=made.jobs, message=made.message), 201 if made.added else 200)
 
 
 @routes.delete("/api/holds/{id}", response_model=Hold)

@@ -1,15 +1,28 @@
 """/api/jobs"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Literal
 
 from fastapi import Query, Request
 from fastapi.responses import FileResponse
 
 from afterwork.model.job import Job
+from afterwork.model.reports import unless_too_late
 from afterwork.model.results import CancelResult, EraseResult, Group, RetryResult
 from afterwork.web import bodies, downloads
-from afterwork.web.api.routing import FOLLOWABLE, Items, JobList, Limit, Offset, PageQuery, Prefer, perform, router
+from afterwork.web.api.routing import (
+    FOLLOWABLE,
+    IdempotencyKey,
+    Items,
+    JobList,
+    Limit,
+    Offset,
+    PageQuery,
+    Prefer,
+    once_for,
+    perform,
+    router,
+)
 from afterwork.web.bodies import FilterQuery
 from afterwork.web.commands import CancelCommand, EraseCommand, RetryCommand
 from afterwork.web.replies import Json
@@ -39,10 +52,16 @@ def list_jobs(app: Core, user: Caller, query: Annotated[JobsQuery, Query()]) -> 
     return query.read(app, user)
 
 
-@routes.post("/api/jobs", response_model=Job, status_code=201)
-def enqueue_job(app: Core, user: Caller, new: bodies.NewJob) -> Json:
-    """Enqueues a job, after checking its arguments against the task."""
-    return Json(app.jobs.enqueue(by=user.name, **new.as_keys()), 201)
+@routes.post(
+    "/api/jobs",
+    response_model=Job,
+    status_code=201,
+    responses={200: {"model": Job, "description": "Nothing was added, and this is the job that was there."}},
+)
+def enqueue_job(app: Core, user: Caller, new: bodies.NewJob, idempotency_key: IdempotencyKey = None) -> Json:
+    """Enqueues a job, after checking its arguments against the task. `message` says what happened."""
+    change = app.jobs.try_enqueue(by=user.name, once=once_for(user, idempotency_key), **new.as_keys())
+    return _with_message(change.job, change.message, 201 if change.changed else 200)
 
 
 @routes.get("/api/jobs/count", response_model=Count)
@@ -60,7 +79,7 @@ def group_jobs(app: Core, user: Caller, query: Annotated[GroupQuery, Query()]) -
 
 @routes.post("/api/jobs/retry", response_model=RetryResult, responses=FOLLOWABLE)
 async def retry_jobs(request: Request, command: RetryCommand, prefer: Prefer = "") -> Json:
-    """Runs matching finished jobs again. Completed ones only if the filter names that status."""
+    """Runs matching finished jobs again. Completed and cancelled ones only if the filter names that status."""
     return await perform(request, command, prefer)
 
 
@@ -82,7 +101,7 @@ async def erase_jobs(request: Request, command: EraseCommand, prefer: Prefer = "
     responses={200: {"content": {kind: {} for kind in (*downloads.EXPORT_TYPES.values(), downloads.ZIP)}}},
 )
 def export_jobs(app: Core, user: Caller, wanted: bodies.Export) -> FileResponse:
-    """Matching jobs, whole, as a file. Encrypted jobs stay encrypted."""
+    """Matching jobs, whole, as a file. Encrypted jobs stay so without `plain_text`."""
     return downloads.export(app, user, wanted)
 
 
@@ -107,4 +126,9 @@ def run_job_now(app: Core, user: Caller, id: str) -> Json:
 @routes.post("/api/jobs/{id}/cancel", response_model=Job)
 def cancel_job(app: Core, user: Caller, id: str) -> Json:
     """A waiting job is cancelled at once; a running one when its worker has stopped it."""
-    return Json(app.jobs.cancel(id, by=user.name))
+    change = app.jobs.try_cancel(id, by=user.name)
+    return _with_message(unless_too_late(change), change.message)
+
+
+def _with_message(job: Job, message: str, status: int = 200) -> Json:
+    return Json({field.name: getattr(job, field.name) for field in fields(job)} | {"message": message}, status)

@@ -1,4 +1,4 @@
-"""Status, logs, running operations, /health and /metrics"""
+"""Status, logs, /health and /metrics"""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,6 @@ from afterwork.contrib.prometheus import AfterworkCollector
 from afterwork.model.errors import AfterworkError
 from afterwork.model.results import ActivityPoint, LogEntry, SystemStatus, TaskStats, WorkerInfo
 from afterwork.web.api.routing import Items, Limit, router
-from afterwork.web.operations import Progress
 from afterwork.web.replies import Json
 from afterwork.web.site import Core, site_of
 
@@ -75,17 +74,6 @@ def read_logs(
         limit=limit,
     )
     return Json(Items(entries))
-
-
-@routes.get("/api/operations", response_model=Items[Progress])
-async def list_operations(request: Request) -> Json:
-    """The long operations that this process is running or has lately run, newest first."""
-    return Json(Items(list(site_of(request).operations.list())))
-
-
-@routes.get("/api/operations/{id}", response_model=Progress)
-async def show_operation(request: Request, id: str) -> Json:
-    return Json(site_of(request).operations.get(id).operation)
 
 
 @routes.get("/health", response_model=Health, responses={503: {"model": Health, "description": "Unhealthy."}})

@@ -1,10 +1,12 @@
 """What the API's routes have in common."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Generic, TypeVar
 from uuid import UUID
 
 from fastapi import APIRouter, Depends, Header, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPBearer
 from pydantic import Field
 
@@ -14,7 +16,8 @@ from afterwork.model.job import JobSummary
 from afterwork.web.bodies import FilterQuery
 from afterwork.web.commands import Command
 from afterwork.web.credentials import User
-from afterwork.web.operations import Progress
+from afterwork.web.operations import Operation, Run
+from afterwork.web.problems import problem_of
 from afterwork.web.replies import Json
 from afterwork.web.site import prefix_of, site_of, user_of
 
@@ -27,8 +30,9 @@ _T = TypeVar("_T")
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Field(ge=0, le=MAX_OFFSET)]
 Prefer = Annotated[str, Header(description="`respond-async` answers at once, with an operation to follow.")]
+IdempotencyKey = Annotated[str | None, Header(max_length=200, description="A repeat with this key adds nothing.")]
 
-FOLLOWABLE: dict[int | str, dict[str, Any]] = {202: {"model": Progress, "description": "Started; see `Location`."}}
+FOLLOWABLE: dict[int | str, dict[str, Any]] = {202: {"model": Operation, "description": "Started; see `Location`."}}
 
 
 @dataclass
@@ -68,6 +72,10 @@ class PageQuery(FilterQuery):
         return Json(vars(page) | {"items": [job.summary() for job in page.items]})
 
 
+def once_for(user: User, key: str | None) -> str | None:
+    return f"{user.name}\n{key}" if key else None
+
+
 def router(tag: str) -> APIRouter:
     return APIRouter(
         tags=[tag],
@@ -79,13 +87,28 @@ def router(tag: str) -> APIRouter:
 
 
 async def perform(request: Request, command: Command, prefer: str) -> Json:
-    run = site_of(request).operations.start(command, user_of(request))
-    operation = run.operation
-    if "respond-async" in prefer.lower():
-        return Json(operation, 202, {"Location": f"{prefix_of(request)}/api/operations/{operation.id}"})
-    await run.wait()
-    failure = {"detail": operation.error} if operation.error else {}
-    return Json(failure | (operation.result or {}), run.http_status)
+    site, by = site_of(request), user_of(request).name
+    begin = partial(site.app.plans.begin, command.kind, by=by, **command.asked())
+    run = await run_in_threadpool(site.operations.start, begin)
+    assert run
+    operation, status = await follow(request, run.plan_id, run, prefer)
+    if status == 202:
+        return as_started(request, operation)
+    words = {"plan_id": operation.id, "summary": operation.summary, "left": operation.left}
+    return Json(({"detail": operation.error} if operation.error else {}) | (operation.result or {}) | words, status)
+
+
+async def follow(request: Request, plan_id: str, run: Run | None, prefer: str) -> tuple[Operation, int]:
+    """The plan, once the work has ended or the caller will not wait, and the status for it."""
+    failure = await run.wait() if run and "respond-async" not in prefer.lower() else None
+    operation = Operation.of(await run_in_threadpool(site_of(request).app.plans.get, plan_id))
+    if operation.state == "running" or "respond-async" in prefer.lower():
+        return operation, 202
+    return operation, problem_of(failure).status if failure else 503 if operation.error else 200
+
+
+def as_started(request: Request, operation: Operation) -> Json:
+    return Json(operation, 202, {"Location": f"{prefix_of(request)}/api/operations/{operation.id}"})
 
 
 async def _refuse_undeclared_query(request: Request) -> None:

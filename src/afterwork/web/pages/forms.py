@@ -32,7 +32,8 @@ def read(model: type[_Model], fields: QueryParams, **more: object) -> _Model:
 
 
 async def _form(request: Request) -> QueryParams:
-    return filled(QueryParams(await request.body()))
+    # A browser sends each line break as two characters.
+    return filled(QueryParams((await request.body()).replace(b"%0D%0A", b"%0A")))
 
 
 async def _query(request: Request) -> QueryParams:

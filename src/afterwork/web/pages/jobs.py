@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from afterwork.model.errors import AfterworkError, InvalidInput
 from afterwork.model.filter import parse_filter, unquoted
+from afterwork.model.gaps import Gaps
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Status
 from afterwork.web.pages.forms import Asked, read
@@ -48,7 +49,8 @@ def search(request: Request, app: Core, user: Caller, asked: Asked) -> Response:
         wanted = parse_filter(**keys)
         if wanted.status and not any(Status(one).is_final for one in wanted.status):
             keys.setdefault("archived", False)
-        page = app.jobs.page(decrypt=user.admin, **query.window(), **keys)
+        shown["gaps"] = gaps = Gaps()
+        page = app.jobs.page(gaps=gaps, decrypt=user.admin, **query.window(), **keys)
     except AfterworkError as error:
         status, detail, _ = problem_of(error, admin=user.admin)
         return render(request, "jobs", status=status, error=detail, page=None, live=False, **shown)

@@ -14,8 +14,17 @@ from afterwork.model.job import FINAL_STATUSES, Status
 from afterwork.model.results import LEFT_BECAUSE
 from afterwork.model.text import counted, for_terminal, size_text
 from afterwork.schedules.scheduler import schedule_tag
-from afterwork.web.pages import first_steps, wording
-from afterwork.web.site import CSRF_COOKIE, CSRF_KEY, SESSION_COOKIE, USER_KEY, prefix_of, set_cookie, site_of
+from afterwork.web.pages import dialogs, first_steps, wording
+from afterwork.web.site import (
+    CSRF_COOKIE,
+    CSRF_KEY,
+    SESSION_COOKIE,
+    USER_KEY,
+    cookie_of,
+    prefix_of,
+    set_cookie,
+    site_of,
+)
 
 _NOTICE_COOKIE = "afterwork_notice"
 _NOTICE_SECONDS = 30
@@ -40,6 +49,7 @@ _templates = jinja2.Environment(
 _templates.globals.update(
     LEFT_BECAUSE=LEFT_BECAUSE, STATUSES=[*map(str, Status)], FINAL_STATUSES=[*map(str, FINAL_STATUSES)]
 )
+_templates.globals.update(dialogs=dialogs)
 _templates.filters.update(
     size=size_text,
     counted=counted,
@@ -69,12 +79,13 @@ def link(request: Request, path: str, **query: Any) -> str:
 
 
 def render(request: Request, page: str, /, *, status: int = 200, **values: Any) -> HTMLResponse:
-    user, notice = request.scope.get(USER_KEY), unquote(request.cookies.get(_NOTICE_COOKIE, ""))
+    user, notice = request.scope.get(USER_KEY), unquote(cookie_of(request, _NOTICE_COOKIE))
     html = _templates.get_template(f"{page}.html").render(
         link=partial(link, request),
         user=user,
         admin=bool(user and user.admin),
-        logged_in=SESSION_COOKIE in request.cookies,
+        has_keys=bool(site_of(request).app.context.keyring.ids),
+        logged_in=bool(cookie_of(request, SESSION_COOKIE)),
         csrf=request.scope[CSRF_KEY],
         now=site_of(request).app.clock.now(),
         notice=notice,
@@ -83,7 +94,7 @@ def render(request: Request, page: str, /, *, status: int = 200, **values: Any) 
         **values,
     )
     response = HTMLResponse(html, status)
-    if not request.cookies.get(CSRF_COOKIE):
+    if not cookie_of(request, CSRF_COOKIE):
         set_cookie(request, response, CSRF_COOKIE, request.scope[CSRF_KEY])
     if notice:
         set_cookie(request, response, _NOTICE_COOKIE, "")

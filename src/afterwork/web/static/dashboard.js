@@ -68,9 +68,3 @@ document.addEventListener(
   ({ target }) => target.matches(":popover-open") && target.querySelector(FIELD)?.focus(),
   true,
 );
-
-document.addEventListener("DOMContentLoaded", () => {
-  // An operation's page arrives in reply to a form; with its own address, a reload does not repeat the work.
-  const address = document.querySelector("[data-address]")?.dataset.address;
-  if (address) history.replaceState(null, "", address);
-});
