@@ -59,7 +59,7 @@ class App:
         self.parts = Parts(self.context, self.enqueuer)
         self.jobs = Jobs(self.context, self.tasks, self.enqueuer)
         self.archive = Archive(self.context, self.jobs)
-        self.plans = Plans(self.context, self.archive)
+        self.plans = Plans(self.context, self.jobs.tasks, self.archive)
         self.schedules = Schedules(self.context, self.parts.scheduler)
         self.queues = Queues(self.context)
         self.sources = Sources(self.context)

@@ -40,7 +40,7 @@ from afterwork.transfer.sources.passes import run_pass
 class Archive:
     def __init__(self, context: ArchiveContext, jobs: Jobs) -> None:
         self._context = context
-        self.jobs = jobs
+        self._jobs = jobs
 
     def set_policy(self, policy: ArchivalPolicy, queue: str | None = None) -> None:
         """Sets a queue's policy, or the default, in this process. It overrides afterwork.toml key by key."""
@@ -124,11 +124,11 @@ class Archive:
 
     def list(self, **options: Any) -> builtins.list[Job]:
         """Archived jobs in the order of their ids. It takes what `jobs.find` takes."""
-        return self.jobs.list(**options | {"archived": True})
+        return self._jobs.list(**options | {"archived": True})
 
     def restore(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes an archived job pending again, with its attempts so far and a fresh budget of them."""
-        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by, self.jobs.tasks))
+        return self._context.keyring.to_job(retry_one(self._context, "restore", parse_id(job_id), by, self._jobs.tasks))
 
     def purge(
         self,

@@ -1,7 +1,6 @@
 """Retries, cancels and erases the jobs of a scope: all that a filter matches, or those of a plan."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -16,8 +15,7 @@ from afterwork.model.filter import Filter
 from afterwork.model.job import Status
 from afterwork.model.results import CancelResult, EraseResult, OnProgress, RetryResult
 from afterwork.queue import lifecycle
-from afterwork.queue.retry import Rerun
-from afterwork.queue.task import Task
+from afterwork.queue.retry import Rerun, Tasks
 from afterwork.store import journal
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
@@ -32,7 +30,7 @@ def required(wanted: Filter, verb: str) -> Filter:
 def retry(
     scope: Scope,
     *,
-    tasks: Mapping[str, Task[..., Any]],
+    tasks: Tasks,
     dry_run: bool,
     by: str | None,
     on_progress: OnProgress | None,

@@ -15,7 +15,7 @@ from afterwork.api.archive import Archive
 from afterwork.api.plans.members import Confirmed, PlanScope, Previewed
 from afterwork.api.plans.privacy import unseal, values_of
 from afterwork.api.plans.stored import KEPT, LEASE, Details, details_of, to_plan
-from afterwork.api.plans.work import Work, perform
+from afterwork.api.plans.work import Changes, Work
 from afterwork.archive.context import ArchiveContext
 from afterwork.context import actor
 from afterwork.model import reports
@@ -29,6 +29,7 @@ from afterwork.model.keys import Keys, Parser, keys_of
 from afterwork.model.plan import Plan
 from afterwork.model.results import OnProgress
 from afterwork.model.text import MAX_COUNT, check_bool, check_choice, check_int, check_name
+from afterwork.queue.retry import Tasks
 from afterwork.store import journal, plans
 from afterwork.store.plans import Phase, PlanRow
 from afterwork.store.transaction import Tx
@@ -63,9 +64,9 @@ _FILTERS = {"purge": ("queue", "status"), "archive": ("queue",)}
 
 
 class Plans:
-    def __init__(self, context: ArchiveContext, archive: Archive) -> None:
+    def __init__(self, context: ArchiveContext, tasks: Tasks, archive: Archive) -> None:
         self._context = context
-        self._archive = archive
+        self._changes = Changes(tasks, archive)
 
     def preview(self, kind: str, *, by: str | None = None, on_progress: OnProgress | None = None, **asked: Any) -> Plan:
         """Fixes the jobs that a retry, cancel, erase, purge or archive would take. It takes that call's arguments."""
@@ -146,7 +147,7 @@ class Plans:
                 plans.change(tx, row.id, details=str(details), **progress, **lives)
             return first
 
-        return Work(self._archive, scope, details, dry_run=False) if context.db.write(take) else None
+        return Work(self._changes, scope, details, dry_run=False) if context.db.write(take) else None
 
     def _begin(
         self,
@@ -169,7 +170,7 @@ class Plans:
 
         context.db.write(store)
         scope = (Previewed if dry_run else PlanScope)(context, wanted, plan_id, details)
-        return Work(self._archive, scope, details, dry_run=dry_run)
+        return Work(self._changes, scope, details, dry_run=dry_run)
 
     def _awaits_confirmation(self, row: PlanRow) -> bool:
         plan = self._public(row, False)
@@ -186,7 +187,7 @@ class Plans:
         released_at = self._context.db.read(lambda tx: journal.last_at(tx, "release")) if details.held else None
         if (released_at or 0) >= details.as_of:
             raise Conflict("A hold was released after this preview; make a new preview.")
-        if (jobs := reports.jobs_of(perform(self._archive, scope, details, dry_run=True))) > details.planned:
+        if (jobs := reports.jobs_of(self._changes.perform(scope, details, dry_run=True))) > details.planned:
             raise Conflict(f"This would now purge {jobs:,} jobs, not {details.planned:,}; make a new preview.")
 
     def _run(self, work: Work, on_progress: OnProgress | None) -> Plan:

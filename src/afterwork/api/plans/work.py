@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from afterwork.model.instants import SECOND, to_datetime
 from afterwork.model.plan import Result
 from afterwork.model.results import EraseResult, OnProgress, PurgeResult
 from afterwork.model.text import storable
+from afterwork.queue.retry import Tasks
 from afterwork.store import plans
 from afterwork.store.plans import Phase
 from afterwork.store.transaction import Tx
@@ -30,32 +31,38 @@ from afterwork.store.transaction import Tx
 _REPORT, _RENEW = 0.5, LEASE / SECOND / 5
 
 
-def perform(
-    archive: Archive, scope: PlanScope, details: Details, dry_run: bool, on_progress: OnProgress | None = None
-) -> Result:
-    options: dict[str, Any] = details.options | {"dry_run": dry_run, "by": details.by, "on_progress": on_progress}
-    match details.kind:
-        case "retry":
-            return bulk.retry(scope, tasks=archive.jobs.tasks, **options)
-        case "cancel":
-            return bulk.cancel(scope, **options)
-        case "erase":
-            return bulk.erase(scope, **options)
-    options |= {"queue": scope.wanted.queue, "as_of": to_datetime(details.as_of)}
-    if details.kind == "purge":
-        return archive.purge(status=scope.wanted.status or None, **options)
-    for name, keys in (("policy", ArchivalPolicy), ("config", ArchivalConfig)):
-        options[name] = keys(**options[name]) if name in options else None
-    return archive.run(**options)
+class Changes(NamedTuple):
+    """What carries plans out."""
+
+    tasks: Tasks
+    archive: Archive
+
+    def perform(
+        self, scope: PlanScope, details: Details, dry_run: bool, on_progress: OnProgress | None = None
+    ) -> Result:
+        options: dict[str, Any] = dict(details.options, dry_run=dry_run, by=details.by, on_progress=on_progress)
+        match details.kind:
+            case "retry":
+                return bulk.retry(scope, tasks=self.tasks, **options)
+            case "cancel":
+                return bulk.cancel(scope, **options)
+            case "erase":
+                return bulk.erase(scope, **options)
+        options |= {"queue": scope.wanted.queue, "as_of": to_datetime(details.as_of)}
+        if details.kind == "purge":
+            return self.archive.purge(status=scope.wanted.status or None, **options)
+        for name, keys in (("policy", ArchivalPolicy), ("config", ArchivalConfig)):
+            options[name] = keys(**options[name]) if name in options else None
+        return self.archive.run(**options)
 
 
 class Work:
     """The plan's row already says that this step is under way, so `run` must follow at once, on any thread."""
 
-    def __init__(self, archive: Archive, scope: PlanScope, details: Details, *, dry_run: bool) -> None:
+    def __init__(self, changes: Changes, scope: PlanScope, details: Details, *, dry_run: bool) -> None:
         self.id = str(scope.plan_id)
         self.kind = details.kind
-        self._archive = archive
+        self._changes = changes
         self._scope = scope
         self._context = scope.context
         self._details = details
@@ -75,7 +82,7 @@ class Work:
         beating.start()
         result = None
         try:
-            result = perform(self._archive, self._scope, details, self._dry_run, report)
+            result = self._changes.perform(self._scope, details, self._dry_run, report)
             details.result, details.left = msgspec.to_builtins(result), self._scope.left()
             details.error = " ".join([*getattr(result, "errors", ()), *self._scope.gaps.errors]) or None
         except BaseException as error:
