@@ -1,7 +1,7 @@
 import argparse
 
 import servers
-from benchmarks import archiving, limits, migrating, questions, queueing, scale, taking, web, wide
+from benchmarks import archiving, limits, migrating, questions, queueing, scale, start_up, taking, web, wide
 from benchmarks.harness import Bench
 
 SECTIONS = {
@@ -14,6 +14,7 @@ SECTIONS = {
     "scale": scale.measure,
     "questions": questions.measure,
     "taking": taking.measure,
+    "start-up": start_up.measure,
     "web": web.measure,
     "wide": wide.measure,
 }

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import Any
 
 from sqlalchemy import (
+    UUID,
     BigInteger,
     Column,
     ColumnElement,
@@ -17,7 +18,6 @@ from sqlalchemy import (
     Text,
     cast,
 )
-from sqlalchemy.dialects import postgresql
 
 from afterwork.model.text import MAX_NAME_LENGTH, MAX_QUEUE_LENGTH
 
@@ -35,7 +35,7 @@ class _ReadAsBytes(LargeBinary):
         return cast(colexpr, LargeBinary)
 
 
-ID = String(36).with_variant(postgresql.UUID(as_uuid=False), "postgresql")
+ID = String(36).with_variant(UUID(as_uuid=False), "postgresql")
 BYTES = LargeBinary()
 VERIFIED = BYTES.with_variant(_ReadAsBytes(), "sqlite")
 TEXT = Text()
