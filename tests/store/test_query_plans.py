@@ -4,6 +4,7 @@ import psycopg
 import pytest
 from sqlalchemy import event
 
+from afterwork.worker.head_reader import HeadReader
 from support import add_finished, sql, wait_until
 
 
@@ -28,7 +29,10 @@ def work_meter(app, kind, server):
     return rows_read
 
 
-def test_few_rows_are_read_with_stale_or_fresh_statistics(app, kind, server_of):
+def test_few_rows_are_read_with_stale_or_fresh_statistics(app, kind, server_of, monkeypatch):
+    # On a busy machine a worker would take the heads for dear, and read a page of the newest jobs instead.
+    monkeypatch.setattr(HeadReader, "_is_affordable", lambda _: True)
+
     def analyze():
         sql(app, "ANALYZE TABLE afterwork_jobs, afterwork_finished" if kind == "mysql" else "ANALYZE")
 
