@@ -6,10 +6,11 @@ import signal
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import duckdb
 import pytest
+from pyarrow.parquet import ParquetFile
 
 from afterwork import JobNotFound
 from afterwork.archive.tiers.files import Folder
@@ -19,8 +20,12 @@ from support import add_finished, count, files_in, folder_url, ids, passes, sql,
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
-def killed_at(step, action):
-    """Runs the action in a child that dies just before its nth durable change. Returns whether it got that far."""
+def killed_at(step, action, database):
+    """Runs the action in a child that dies just before its nth durable change. Returns whether it got that far.
+
+    The tiers are the same whatever the queue's database. So with SQLite every change counts, and with a server
+    each of the server's own transactions.
+    """
     if pid := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         assert status in (0, -signal.SIGKILL)
@@ -34,10 +39,16 @@ def killed_at(step, action):
     def before(function):
         return lambda *arguments: die_on_cue() or function(*arguments)
 
+    def write_and_die(self, work, *wait):
+        # With the transaction's statements done and its commit not sent.
+        return write(self, lambda tx: (work(tx), die_on_cue())[0], *wait)
+
     write = Database.write
-    # With the transaction's statements done and its commit not sent.
-    Database.write = lambda self, work, *wait: write(self, lambda tx: (work(tx), die_on_cue())[0], *wait)
-    Folder.publish, Folder.delete, Path.rename = before(Folder.publish), before(Folder.delete), before(Path.rename)
+    if database.dialect.name == "sqlite":
+        Database.write = write_and_die
+        Folder.publish, Folder.delete, Path.rename = before(Folder.publish), before(Folder.delete), before(Path.rename)
+    else:
+        database.write = partial(write_and_die, database)
     try:
         action()
     except BaseException:
@@ -48,12 +59,9 @@ def killed_at(step, action):
 
 def assert_each_job_once(app, make_app, archived):
     passes(app)
-    files = files_in()
-    in_cold = (
-        duckdb.connect().execute("SELECT id FROM read_parquet(?)", [list(map(str, files))]).fetchall() if files else []
-    )
+    in_cold = [job_id for file in files_in() for job_id in ParquetFile(file).read(use_threads=False)["id"].to_pylist()]
     warm = make_app("sqlite:///warm.db", migrate=False)
-    assert sorted([job_id for (job_id,) in in_cold] + ids(warm.jobs.find())) == archived == ids(app.archive.list())
+    assert sorted(in_cold + ids(warm.jobs.find())) == archived == ids(app.archive.list())
     assert warm.archive.stats().jobs_archived + len(in_cold) == len(archived)
     assert count(app, "bodies") == 0 and app.archive.verify().ok
     warm.close()
@@ -83,7 +91,7 @@ def test_a_kill_at_any_step_leaves_each_job_once(make_app, url, what):
             "erase": (lambda: app.jobs.erase(where={"n": 0}, archived=True), mail[1:] + other[1:]),
         }[what]
         restored += mail[:1] if what == "restore" else []
-        died = killed_at(step, action)
+        died = killed_at(step, action, app.context.db)
         found = ids(app.jobs.find())
         assert set(left + restored) <= set(found) and len(found) == len(set(found))
         action()
