@@ -10,7 +10,7 @@ LOWEST_TESTS := tests/cli tests/schedules tests/transfer --ignore tests/transfer
 	tests/web/test_web_access.py tests/web/test_web_api.py tests/web/test_web_commands.py \
 	tests/web/test_web_monitoring.py -k 'test_transactions or test_mysql_servers or not (postgresql or mysql)'
 
-.PHONY: demo test test-lowest lint bench chaos
+.PHONY: demo test test-lowest install-lowest lint bench chaos
 
 demo: $(VENV)/.core
 	@$(BIN)/afterwork demo
@@ -20,6 +20,8 @@ test: $(VENV)/.dev
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -n 3 $(or $(ARGS),$(LOWEST_TESTS))
+
+install-lowest: $(LOWEST)/.installed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import psutil
 from afterwork import App
 from benchmarks.harness import number, seconds
 from proxy import Proxy
-from support import running_worker, wait_until
+from support import fill_queues, running_worker, wait_until
 
 
 def _app(url, body=lambda: None):
@@ -19,8 +19,8 @@ def _app(url, body=lambda: None):
     return app, app.task(name="work")(body)
 
 
-def _fill(app, task, queues, jobs=1):
-    app.enqueuer.add(lambda: [task.using(queue=f"q{n}").new_record({}) for n in range(queues) for _ in range(jobs)])
+def _names(queues):
+    return [f"q{n}" for n in range(queues)]
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def _drain_beside(limited):
     def drain(app, work, url):
         for n in range(limited):
             app.queues.limit(f"q{n}", rate="1/h")
-        _fill(app, work, limited, jobs=5)
+        fill_queues(app, work, _names(limited), jobs=5)
         with running_worker(app):
             wait_until(lambda: app.jobs.count(status="completed") == limited)
             app.queues.pause("default")
@@ -65,14 +65,14 @@ def _drain_beside(limited):
 def _urgent_among_queues(app, work, url):
     started = threading.Event()
     urgent = app.task(name="urgent", queue="urgent", priority=1)(lambda: started.set())
-    _fill(app, app.task(name="slow")(lambda: time.sleep(0.01)), 10_000, jobs=2)
+    fill_queues(app, app.task(name="slow")(lambda: time.sleep(0.01)), _names(10_000), jobs=2)
     with running_worker(app):
         time.sleep(2)
         return seconds(lambda: (urgent.enqueue(), started.wait())) * 1000
 
 
 def _beside_unserved_queues(app, work, url):
-    _fill(app, work, 2000)
+    fill_queues(app, work, _names(2000))
     work.enqueue()
     return _first_start(url, 0.002, queues=["default"])
 

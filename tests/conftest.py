@@ -1,11 +1,16 @@
+import compileall
+import gc
 import os
+import random
 import shutil
 from contextlib import ExitStack
+from itertools import groupby
 
 import msgspec
 import pytest
 from hypothesis import HealthCheck, settings
 
+import afterwork
 import servers
 from afterwork import App
 from samples.load import load
@@ -23,10 +28,35 @@ os.environ.update(
 )
 
 
+def pytest_configure():
+    # Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile the package again.
+    compileall.compile_dir(afterwork.__path__[0], quiet=2)
+    if folder := servers.memory_folder():
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", folder)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The workers' tests mostly wait. Spread among the other files, they leave no core idle at the end of a run."""
+    if hasattr(config, "workerinput"):
+        groups = groupby(items, lambda item: item if item.path.parent.name == "worker" else item.path)
+        groups = [list(group) for _, group in groups]
+        random.Random(0).shuffle(groups)
+        items[:] = [item for group in groups for item in group]
+
+
+def pytest_collection_finish():
+    # The collector then passes over all that was imported, and a forked child need not copy it.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, and no settings from outside."""
     monkeypatch.chdir(tmp_path)
+    # PyMySQL would spend 30 ms of every connection on reading the public certificate authorities.
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     saved = dict(os.environ)
     for name in [name for name in saved if name.startswith("AFTERWORK_")]:
         del os.environ[name]

@@ -25,6 +25,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def memory_folder():
+    """Where files cost no waiting for a disk, if there is such a place and it has room."""
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 << 30 else None
+
+
+def scratch_folder(durable):
+    return Path(tempfile.mkdtemp(prefix="afterwork-server-", dir=None if durable else memory_folder()))
+
+
 def find_program(*names, patterns=()):
     folders = [folder for pattern in patterns for folder in sorted(glob.glob(pattern), reverse=True)]
     path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", *folders])
@@ -46,7 +55,7 @@ class Server:
         self._numbers = itertools.count()
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="afterwork-server-"))
+        self.folder = scratch_folder(self.durable)
         try:
             if AS_ROOT:
                 self.find_programs()
@@ -253,10 +262,11 @@ class SQLiteFiles:
     """The same interface, for the database that needs no server."""
 
     def __init__(self, durable=False):
+        self.durable = durable
         self._numbers = itertools.count()
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="afterwork-sqlite-"))
+        self.folder = scratch_folder(self.durable)
         return self
 
     def __exit__(self, *_):

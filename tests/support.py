@@ -1,6 +1,7 @@
 """Helpers that many tests share."""
 
 import asyncio
+import gc
 import io
 import os
 import shlex
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -74,6 +76,25 @@ def add_finished(app, jobs=1, *, queue="default", status="completed", ago="0s", 
         )
     app.context.db.write(lambda tx: finished.add(tx, records))
     return [record.id for record in records]
+
+
+def fill_queues(app, task, names, jobs=1):
+    """Enqueues jobs in many queues, with one transaction."""
+    records = [task.using(queue=name).new_record({}) for name in names for _ in range(jobs)]
+    app.enqueuer.add(lambda: records)
+
+
+def peak_memory(work):
+    """In bytes, with the collector as eager as Python has it by default."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700)
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.set_threshold(*thresholds)
 
 
 def ids(jobs):

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import tracemalloc
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -25,7 +24,7 @@ from afterwork.model.keys import keys_of
 from afterwork.model.record import Record, encode_record
 from afterwork.model.segment import MAX_SEGMENT_BYTES
 from afterwork.schedules.cron import Cron
-from support import AT_ONCE, sql
+from support import AT_ONCE, peak_memory, sql
 
 SAMPLES = Path(__file__).with_name("samples") / "v1"
 
@@ -106,14 +105,13 @@ def test_a_changed_body_is_damaged_or_reads_the_same(compression, at, cut, inser
 def test_an_oversized_body_is_refused_in_little_memory(compression):
     header = sealed(compression).header
     bomb = {"zstd": codec.zstd, "gzip": gzip}[compression].compress(bytes(50 << 20), 1)
-    tracemalloc.start()
-    try:
+
+    def refuse():
         for claimed in (header.original_bytes, MAX_SEGMENT_BYTES + 1):
             with pytest.raises(SegmentDamaged):
                 codec.decompress(replace(header, original_bytes=claimed), bomb)
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
-    finally:
-        tracemalloc.stop()
+
+    assert peak_memory(refuse) < 2 << 20
     with pytest.raises(UnsupportedFormat, match="upgrade Afterwork"):
         codec.decompress(replace(header, format=3), bomb)
 

@@ -1,7 +1,6 @@
 import shutil
 import sqlite3
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
@@ -32,6 +31,7 @@ from support import (
     folder_url,
     ids,
     passes,
+    peak_memory,
     refuse,
     running_worker,
     spread_over_tiers,
@@ -252,12 +252,7 @@ def test_a_target_that_was_only_migrated_is_taken_and_a_queue_can_move_twice(mak
 def test_memory_does_not_grow_with_large_jobs(sqlite_app):
     for _ in range(8):
         add_finished(sqlite_app, 20, payload={"text": "x" * 500_000})
-    tracemalloc.start()
-    try:
-        sqlite_app.move("sqlite:///new.db")
-        assert tracemalloc.get_traced_memory()[1] < 30 << 20
-    finally:
-        tracemalloc.stop()
+    assert peak_memory(lambda: sqlite_app.move("sqlite:///new.db")) < 30 << 20
 
 
 def test_a_tier_that_goes_down_delays_only_its_own_handover(make_app):

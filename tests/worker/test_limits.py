@@ -8,15 +8,9 @@ import pytest
 from afterwork import InvalidInput, current_job
 from afterwork.worker import head_reader
 from proxy import Proxy
-from support import command, count, running_worker, sql, wait_until
+from support import command, count, fill_queues, running_worker, sql, wait_until
 
 on_servers = pytest.mark.parametrize("kind", ["postgresql", "mysql"])
-
-
-def fill_queues(app, names, task="work", jobs=1):
-    work = app.task(name=task)(lambda: None) if task not in app.tasks else app.tasks[task]
-    records = [work.using(queue=name).new_record({}) for name in names for _ in range(jobs)]
-    app.enqueuer.add(lambda: records)
 
 
 @pytest.fixture
@@ -101,8 +95,8 @@ def test_among_many_queues_an_urgent_job_a_pause_and_a_resume_act_at_once(app, d
         gate.wait(60)
         time.sleep(0 if "urgent" in ran else 0.06)
 
-    fill_queues(app, [f"q{n:03}" for n in range(100)])
-    fill_queues(app, ["paused"], jobs=50)
+    fill_queues(app, work, [f"q{n:03}" for n in range(100)])
+    fill_queues(app, work, ["paused"], jobs=50)
     with running_worker(app, concurrency=1):
         wait_until(lambda: ran)
         sql(app, "INSERT INTO afterwork_queues (name, paused) VALUES ('paused', 1)")  # with no word to the worker
@@ -128,7 +122,8 @@ def test_new_jobs_keep_their_order_and_delays_end_when_readings_are_dear(app, de
 @pytest.mark.parametrize("others", ["unserved", "served", "rate", "concurrency"])
 def test_other_queues_cost_a_worker_no_round_trips(make_app, url, others):
     app, names = make_app(url), [f"q{n}" for n in range(300)]
-    fill_queues(app, names, task="unknown" if others == "served" else "work", jobs=2)
+    work, unknown = (app.task(name=name)(lambda: None) for name in ("work", "unknown"))
+    fill_queues(app, unknown if others == "served" else work, names, jobs=2)
     if others in ("rate", "concurrency"):
         limit = f"'1/h', {1 << 62}, NULL" if others == "rate" else "NULL, NULL, 1"
         rows = ", ".join(f"('{name}', {limit})" for name in names)
@@ -136,7 +131,7 @@ def test_other_queues_cost_a_worker_no_round_trips(make_app, url, others):
         sql(app, f"UPDATE afterwork_jobs SET state = 2, lease_until = {1 << 62} WHERE turn % 2 = 0")
         sql(app, "DELETE FROM afterwork_queues WHERE name NOT IN (SELECT queue FROM afterwork_jobs WHERE state = 2)")
         sql(app, "DELETE FROM afterwork_jobs WHERE queue NOT IN (SELECT name FROM afterwork_queues)")
-    fill_queues(app, ["ours"])
+    fill_queues(app, work, ["ours"])
     with Proxy(url) as proxy:
         far, requests = make_app(proxy.url), []
         far.task(name="work")(lambda: requests.append(proxy.requests))

@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import subprocess
-import tracemalloc
 from datetime import timedelta
 from uuid import uuid4
 
@@ -14,7 +13,7 @@ from afterwork.archive.format import codec
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY
 from conftest import missing
-from support import AT_ONCE, add_finished, count, ids, refuse, sql
+from support import AT_ONCE, add_finished, count, ids, peak_memory, refuse, sql
 
 
 def test_a_job_is_the_same_after_archiving(app):
@@ -218,20 +217,21 @@ def test_stats_come_from_headers(app):
 
 
 def test_memory_does_not_grow_with_the_number_of_jobs(app):
-    def peak(jobs):
+    def peaks(jobs):
         for _ in range(jobs // 1000):
             add_finished(app, 1000, payload=lambda _: {"text": os.urandom(50).hex() * 100})
-        tracemalloc.start()
-        try:
-            assert app.archive.run(policy=AT_ONCE).jobs_archived == app.jobs.export("all.jsonl") == jobs
-            assert app.archive.purge(older_than="0s").jobs_purged == jobs
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-            os.remove("all.jsonl")
+        done = []
+        archiving = peak_memory(lambda: done.append(app.archive.run(policy=AT_ONCE).jobs_archived))
+        exporting = peak_memory(lambda: done.append(app.jobs.export("all.jsonl")))
+        purging = peak_memory(lambda: done.append(app.archive.purge(older_than="0s").jobs_purged))
+        os.remove("all.jsonl")
+        assert done == [jobs] * 3
+        return archiving, max(exporting, purging)
 
-    small = peak(2000)
-    assert peak(20_000) < small * 1.5
+    small, large = peaks(2000), peaks(10_000)
+    # Two threads archive on a server, and it is chance whether both are at their peak at once.
+    assert large[0] < small[0] * (2.2 if app.context.db.dialect.concurrent_writers else 1.25)
+    assert large[1] < small[1] * 1.25
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mysql"])

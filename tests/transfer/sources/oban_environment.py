@@ -11,6 +11,8 @@ from conftest import missing
 
 FOLDER = Path(__file__).parents[3] / ".venv-oban"
 PINS = Path(__file__).with_name("queues") / "oban.txt"
+# Taken at collection, because an installer needs the certificate authorities that each test does without.
+_OUTSIDE = dict(os.environ)
 
 
 def oban_python():
@@ -37,4 +39,4 @@ def _ways_to_make_it():
 
 
 def _succeeds(command):
-    return subprocess.run(command).returncode == 0
+    return subprocess.run(command, env=_OUTSIDE).returncode == 0
