@@ -1,14 +1,18 @@
 """Times every page and API list that scans no payloads, on a small archive and on a large one."""
 
+import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from fastapi.testclient import TestClient
 
 from afterwork import App
-from afterwork.model.instants import DAY
+from afterwork.model.ids import new_id
+from afterwork.model.instants import DAY, SECOND
+from afterwork.store import activity, logs
 from afterwork.web import create_app
 from benchmarks import history
 from workload import payloads
@@ -19,11 +23,14 @@ LIVE_JOBS = 2000
 ROUNDS = 25
 QUEUES = ("emails", "webhooks", "reports")
 
-# {oldest} is the id of the first job ever, and {middle} that of one halfway through the archive.
+# {oldest} is the id of the first job ever, and {middle} that of one halfway through the archive. {live} is
+# a job that is not archived yet, and {line} the log line in the middle.
 PATHS = (
     *("/", "/queues", "/schedules", "/archive", "/holds", "/journal", "/logs", "/failures"),
     *("/jobs", "/jobs?archived=yes", "/jobs?queue=emails&archived=yes", "/jobs?status=dead", "/jobs?status=running"),
     *("/jobs?status=cancelled", "/jobs?after={middle}", "/jobs/{oldest}", "/schedules?status=terminated"),
+    *("/?last=7d", "/tasks", "/tasks?last=7d", "/workers", "/logs?after={line}", "/logs?before={line}"),
+    *("/jobs?before={middle}", "/jobs/{middle}", "/jobs/{live}", "/api/tasks", "/api/workers", "/api/logs"),
     *("/api/jobs", "/api/jobs/{oldest}", "/api/archive/jobs", "/api/archive/jobs?after={middle}"),
     *("/api/archive/stats", "/api/journal", "/api/queues", "/api/status", "/health", "/metrics"),
 )
@@ -60,7 +67,25 @@ def _fill(app: App, size: int) -> dict[str, str]:
     batches = [payloads(1000)] * (size // 1000)
     ids = history.add_archived(app, batches, step=DAY // JOBS_A_DAY, queues=QUEUES, dead_share=0.01)
     history.add_finished(app, LIVE_JOBS)
-    return {"oldest": ids[0], "middle": ids[len(ids) // 2]}
+    _add_counts(app)
+    found = {"oldest": ids[0], "middle": ids[len(ids) // 2], "live": str(app.jobs.list(archived=False, limit=1)[0].id)}
+    return found | {"line": _add_logs(app, size // 10)}
+
+
+def _add_counts(app: App) -> None:
+    """Those of the last eight days, which is all that is kept however long the history."""
+    calls, now, hour = payloads(JOBS_A_DAY // 24), app.clock.micros(), DAY // 24
+    for start in range(now - activity.KEPT, now, hour):
+        tally = activity.Tally()
+        tally.count(history.records(calls, start, hour // len(calls), QUEUES, dead_share=0.01))
+        app.context.db.write(partial(activity.add, tally=tally, now=start + hour))
+
+
+def _add_logs(app: App, lines: int) -> str:
+    now = app.clock.micros()
+    rows = [(new_id(), now - n * SECOND, logging.WARNING, "job", f"Line {n}", None) for n in range(lines)]
+    app.context.db.write(partial(logs.add, rows=rows))
+    return rows[lines // 2][0]
 
 
 def measure(bench) -> None:

@@ -1,11 +1,13 @@
-"""Claiming, archiving and purging a few jobs must not read the many others."""
+"""Claiming, archiving, purging and showing a few jobs must not read the many others."""
 
 import psycopg
 import pytest
 from sqlalchemy import event
 
+from afterwork.model.ids import derived_id, new_id
+from afterwork.store import logs
 from afterwork.worker.head_reader import HeadReader
-from support import add_finished, sql, wait_until
+from support import add_finished, ids, sql, wait_until
 
 
 def work_meter(app, kind, server):
@@ -51,6 +53,18 @@ def test_few_rows_are_read_with_stale_or_fresh_statistics(app, kind, server_of, 
         app.run_worker(drain=True, queues=["default"])
         assert app.archive.run().jobs_archived == app.archive.purge(older_than="0s").jobs_purged == 10
         assert 0 < meter() - before < 3000
+
+    hour_ago = app.clock.micros() - 3600 * 10**6
+    [parent] = add_finished(app, id=derived_id(hour_ago, "parent"), ago="1h")
+    children = add_finished(app, id=derived_id(hour_ago, "child"), ago="1h", parent_id=parent)
+    lines = [(new_id(), hour_ago + n, 30, "job", "A line", None) for n in range(10_000)]
+    app.context.db.write(lambda tx: logs.add(tx, lines))
+    before = meter()
+    assert ids(app.jobs.children(parent).items) == children
+    for newest_first in (True, False):
+        assert len(app.monitor.logs(after=lines[5000][0], newest_first=newest_first, limit=50)) == 50
+    assert app.monitor.workers() == [] and app.monitor.tasks()
+    assert 0 < meter() - before < 1000
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])

@@ -120,7 +120,7 @@ class Monitor:
     ) -> list[LogEntry]:
         """Operational logs from this level up. `after` is the id of the last line of the page before."""
         self._context.log.flush()
-        return self._context.db.read(
+        return self._context.db.probe(
             lambda tx: logs.find(
                 tx,
                 level=_level(level),

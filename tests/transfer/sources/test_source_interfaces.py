@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -128,3 +129,17 @@ def test_a_job_from_a_source_runs_again_only_where_its_task_is(old, make_app):
     assert (result.retried, result.skipped_because) == (2, {"no_task": 1, "arguments": 2})
     app.run_worker(drain=True)
     assert sorted(ran) == [(1, ""), (2, ""), (4, "ada")]
+
+
+def test_the_dashboard_shows_each_source_and_asks_it_only_on_request(old, make_app):
+    app = make_app("sqlite:///x.db", settings=old.settings("copy", after="1d"))
+    site = TestClient(create_app(app, authenticate=lambda _: User("ada")))
+
+    def row(path):
+        return re.search(r'id="source-old".*?</tr>', site.get(path).text, re.DOTALL)[0]
+
+    assert "has not been read yet" in row("/archive") and 'Backlog">2<' in row("/archive?measure=yes")
+    take(app)
+    old.sql("DROP TABLE old_jobs")
+    assert 'Taken">2<' in row("/archive") and "on time" in row("/archive")
+    assert "failing" in row("/archive?measure=yes")

@@ -37,7 +37,8 @@ class Stage:
 
 
 @routes.get("/archive")
-def archive_page(request: Request, app: Core) -> Response:
+def archive_page(request: Request, app: Core, measure: bool = False) -> Response:
+    """Measuring a backlog reads another system's table, so it is done only on request."""
     site = site_of(request)
     status, stats = app.status(site.max_lag), app.archive.stats()
     return render(
@@ -49,6 +50,8 @@ def archive_page(request: Request, app: Core) -> Response:
         archive_lag=next((lag for lag in status.lag if lag.step == "archive"), None),
         stages=_stages(app.settings.tiers, stats, status),
         deadlines=status.deadlines,
+        sources=app.sources.list() if measure else status.sources,
+        measured=measure,
         policy=policy_in_words(app.archive.explain()),
         running=site.operations.running(),
         holds=len(app.holds.list()),
