@@ -21,6 +21,7 @@ SIZES = (20_000, 2_000_000)
 JOBS_A_DAY = 10_000
 LIVE_JOBS = 2000
 ROUNDS = 25
+TOKEN = "only-for-this-benchmark"
 QUEUES = ("emails", "webhooks", "reports")
 
 # {oldest} is the id of the first job ever, and {middle} that of one halfway through the archive. {live} is
@@ -43,7 +44,7 @@ def run(url_factory: Callable[[], str], sizes: Sequence[int] = SIZES) -> dict[st
         for size in sizes:
             app = stack.enter_context(App(url_factory()))
             ids = _fill(app, size)
-            client = TestClient(create_app(app, token="benchmark"), headers={"Authorization": "Bearer benchmark"})
+            client = TestClient(create_app(app, token=TOKEN), headers={"Authorization": f"Bearer {TOKEN}"})
             sites.append((stack.enter_context(client), ids))
         print(f"{'median ms, by archived jobs':<36}{''.join(f'{size:>12,}' for size in sizes)}{'ratio':>8}")
         medians = {}
