@@ -15,6 +15,8 @@ from afterwork.model.reprs import UNREAD, misread
 
 # An imported record that has one of these may match by what it does not spell out.
 IMPORTED = b'"tags":["%b' % SOURCE_TAG.encode()
+# A database stops at each byte with which a needle begins, and quotes are everywhere.
+IMPORTED_ROUGHLY = b'["%b' % SOURCE_TAG.encode()
 UNREAD_MARKS = (b'"payload":"', b'"args":"', b'%b"' % UNREAD.encode())
 
 _MOST_LITERALS = 500  # SQLite nests a condition for each, up to 1,000
@@ -25,12 +27,16 @@ _END = rb'[",\]}\s]'
 class Needles(NamedTuple):
     """For one part of a filter."""
 
-    literals: tuple[bytes, ...]  # a record that matches has one of these
-    patterns: dict[re.Pattern[bytes], bytes]  # and one of these, which are stricter, each with how it starts
+    # For a database: a record that matches has one of these keys, and then one of its longer forms, if it has any.
+    literals: dict[bytes, tuple[bytes, ...]]
+    patterns: dict[re.Pattern[bytes], bytes]  # it also has one of these, which are stricter, each with how it starts
     in_payload: bool
 
     def may_be_in(self, line: bytes) -> bool:
-        return any(literal in line for literal in self.literals) or (self.in_payload and may_be_unread(line))
+        for pattern, start in self.patterns.items():
+            if (at := line.find(start)) >= 0 and pattern.search(line, at):
+                return True
+        return self.in_payload and may_be_unread(line)
 
 
 def needles_for(wanted: Filter) -> list[Needles]:
@@ -39,7 +45,11 @@ def needles_for(wanted: Filter) -> list[Needles]:
     labels = [*wanted.tag, *filter(None, (wanted.task, *wanted.links)), *(["error"] if erred else [])]
     found = [(len(label), _exactly(label)) for label in labels]
     found += [(min(map(len, texts)), _in_any_spelling(texts)) for _, texts in wanted.where if all(texts)]
-    return [one for _, one in sorted(found, key=lambda pair: -pair[0]) if len(one.literals) <= _MOST_LITERALS]
+    return [one for _, one in sorted(found, key=lambda pair: -pair[0]) if _size(one) <= _MOST_LITERALS]
+
+
+def _size(needles: Needles) -> int:
+    return len(needles.literals) + sum(map(len, needles.literals.values()))
 
 
 def may_be_unread(data: bytes) -> bool:
@@ -52,31 +62,42 @@ def as_json(text: str) -> bytes:
 
 
 def _exactly(text: str) -> Needles:
-    return Needles((as_json(text),), _whole_value(as_json(text)), False)
+    return Needles({as_json(text): ()}, _whole_value(as_json(text)), False)
 
 
 def _in_any_spelling(texts: tuple[str, ...]) -> Needles:
     # Text has other spellings only by these escapes.
     literals = [b"\\u", *([b"\\/"] if any("/" in text for text in texts) else [])]
     patterns = {re.compile(re.escape(escape)): b"\\" for escape in literals}
+    halves: list[tuple[bytes, list[bytes]]] = []
     for text in dict.fromkeys([*texts, *map(misread, texts)]):
-        literals.append(as_json(text))
         patterns |= _whole_value(as_json(text))
-        if number := plain_number(text):
+        if not (number := plain_number(text)):
+            literals.append(as_json(text))
+        else:
             # However a number is spelt, it has these digits, with at most a point among them.
             plain = number.lstrip("-").encode()
             digits = plain.partition(b"e")[0].replace(b".", b"").strip(b"0") or b"0"
-            literals += _around_a_point(digits)
+            halves += _around_a_point(digits)
             patterns |= {re.compile(rb"\.[0-9]+[eE]"): b".", re.compile(digits + rb"0*[eE][-+]?[0-9]+" + _END): digits}
             patterns |= {re.compile(digits): digits} if b"e" in plain else _whole_value(plain)
-    return Needles(tuple(dict.fromkeys(literals)), patterns, True)
+    forms: dict[bytes, tuple[bytes, ...]] = {}
+    for half, longer in halves:
+        forms[half] = (*forms.get(half, ()), *longer)
+    # Last, so that a literal which is enough by itself stands over a half that is the same.
+    enough = [*literals, *(half for half, longer in halves if not longer)]
+    return Needles(forms | dict.fromkeys(enough, ()), patterns, True)
 
 
-def _around_a_point(digits: bytes) -> list[bytes]:
+def _around_a_point(digits: bytes) -> list[tuple[bytes, list[bytes]]]:
+    """A point leaves one half whole. So most records cost two searches, however many places it may have."""
     half = len(digits) // 2
-    if half >= _TELLING_DIGITS:  # a point leaves one half whole
-        return [digits[:half], digits[half:]]
-    return [digits, *[b"%b.%b" % (digits[:at], digits[at:]) for at in range(1, len(digits))]]
+    if half >= _TELLING_DIGITS:
+        return [(digits[:half], []), (digits[half:], [])]
+    pointed = [b"%b.%b" % (digits[:at], digits[at:]) for at in range(1, len(digits))]
+    if half < 2:  # nearly every record has one digit
+        return [(one, []) for one in (digits, *pointed)]
+    return [(digits[:half], [digits, *pointed[half:]]), (digits[half:], pointed[:half])]
 
 
 def _whole_value(value: bytes) -> dict[re.Pattern[bytes], bytes]:

@@ -119,6 +119,10 @@ def lines_of(body: bytes) -> list[bytes]:
     return body.split(b"\n")[:-1]
 
 
+def may_be_encrypted(lines: bytes) -> bool:
+    return b',"key_id":"' in lines
+
+
 def id_of_line(line: bytes) -> str:
     return line[7:43].decode()
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Index, Table, bindparam, case, column, func, select
+from sqlalchemy import ColumnElement, Index, String, Table, bindparam, case, cast, column, func, select
 
 from afterwork.model.segment import BATCH_BYTES
 from afterwork.store.session import Session
@@ -16,7 +16,7 @@ def select_bounded(table: Table, key: Any) -> Any:
     """Each row's key and its record, or, in place of a large record, its id and size."""
     size = func.length(table.c.record)
     large = size > _INLINE_BYTES
-    return select(key, case((~large, table.c.record)), case((large, table.c.id)), case((large, size)))
+    return select(key, case((~large, table.c.record)), case((large, cast(table.c.id, String))), case((large, size)))
 
 
 def read_bounded(session: Session, among: Any, table: Table, rows: Sequence[Any]) -> list[tuple[Any, bytes]]:

@@ -1,17 +1,31 @@
 """Reads jobs from all three places: unfinished rows, finished rows and the catalog."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import BigInteger, ColumnElement, Integer, Table, and_, cast, false, func, literal, or_, select, true
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Integer,
+    Table,
+    and_,
+    cast,
+    false,
+    func,
+    literal,
+    null,
+    or_,
+    select,
+    true,
+)
 
 from afterwork.model.filter import Filter
 from afterwork.model.ids import hour_range, id_fingerprints
 from afterwork.model.job import Outcome, Status
-from afterwork.model.needles import IMPORTED, UNREAD_MARKS, Needles, needles_for
-from afterwork.model.record import AttemptRecord, Record, decode_record
+from afterwork.model.needles import IMPORTED_ROUGHLY, UNREAD_MARKS, Needles, needles_for
+from afterwork.model.record import AttemptRecord, Record, decode_record, id_of_line, may_be_encrypted
 from afterwork.model.schedule import SCHEDULES_QUEUE, is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
 from afterwork.store import catalog
@@ -38,6 +52,7 @@ class Page(NamedTuple):
     rows: list[tuple[Record, bytes]]
     pieces: list[Piece]
     edge: str | None
+    unparsed: Sequence[bytes] = ()  # finished rows, where those were asked for in bulk
 
 
 def read_page(
@@ -50,15 +65,18 @@ def read_page(
     row_limit: int,
     with_schedules: bool,
     skip_redacted: bool = False,
+    in_bulk: bool = False,
 ) -> Page:
     pieces: list[Piece] = []
     rows: list[tuple[Record, bytes]] = []
+    unparsed: list[bytes] = []
     edge = None
     if wanted.archived is not False:
         where = segment_conditions(tx, wanted, probes, with_schedules)
         where += [catalog.UNREDACTED] if skip_redacted else []
         pieces, edge = _pieces(tx, where, cursor, descending, min(row_limit, _LOCATORS_PER_PAGE))
     if wanted.archived is not True:
+        in_payload = [one for one in needles_for(wanted) if one.in_payload]
         for table in (finished, jobs):
             key = table.c.id
             by_id = _has_many(tx, table, wanted)
@@ -67,13 +85,21 @@ def read_page(
             where.append(key < cursor if descending else key > cursor)
             if edge is not None:
                 where.append(key >= edge if descending else key <= edge)
-            query = select_bounded(table, key).where(*where).order_by(key.desc() if descending else key)
+            query = select_bounded(table, null()).where(*where).order_by(key.desc() if descending else key)
             query = (tx.dialect.by_id(query) if by_id else query).limit(row_limit)
-            found = read_bounded(tx, tx.among, table, tx.rows(query))
-            if len(found) == row_limit or is_cut_short([line for _, line in found]):
-                edge = found[-1][0]
-            rows += _decode(tx, table, [line for _, line in found])
-    return Page(rows, pieces, edge)
+            # Straight from the driver, a row costs half as much, but the statement is compiled each time.
+            direct = in_bulk and table is finished
+            found = tx.dialect.fetch(tx, tx.dialect.compile(query), {}) if direct else tx.rows(query)
+            lines = [line for _, line in read_bounded(tx, tx.among, table, found)]
+            if len(lines) == row_limit or is_cut_short(lines):
+                edge = id_of_line(lines[-1])
+            for one in in_payload:  # parsing a payload takes ten times as long
+                lines = [line for line in lines if one.may_be_in(line) or may_be_encrypted(line)]
+            if direct:
+                unparsed = lines
+            else:
+                rows += _decode(tx, table, lines)
+    return Page(rows, pieces, edge, unparsed)
 
 
 def columns_decide(wanted: Filter) -> bool:
@@ -201,11 +227,13 @@ def _has_many(tx: Tx, table: Table, wanted: Filter) -> bool:
 
 
 def _may_hold(tx: Tx, record: Any, needles: Needles) -> ColumnElement[bool]:
-    def any_of(*literals: bytes) -> ColumnElement[bool]:
-        return or_(*[tx.dialect.contains(record, literal) for literal in literals])
+    contains = tx.dialect.payload_contains if needles.in_payload else tx.dialect.contains
 
-    found = any_of(*needles.literals)
-    return or_(found, and_(any_of(IMPORTED), any_of(*UNREAD_MARKS))) if needles.in_payload else found
+    def has(literal: bytes, forms: Sequence[bytes]) -> ColumnElement[bool]:
+        return and_(contains(record, literal), or_(*[contains(record, one) for one in forms]) if forms else true())
+
+    unread = [has(IMPORTED_ROUGHLY, UNREAD_MARKS)] if needles.in_payload else []
+    return or_(*starmap(has, needles.literals.items()), *unread)
 
 
 def row_conditions(

@@ -19,7 +19,23 @@ from afterwork.model.record import Record, encode_record
 from afterwork.store import catalog
 from support import AT_ONCE, add_finished, folder_url, ids, passes, spread_over_tiers, sql, tiers_to
 
-NUMBERS = ["0", "7", "-7", "10", "10.5", "0.05", "4711", "47110", "471.1", "1e16", "1e45", "1e-45", "9007199254740993"]
+NUMBERS = [
+    "0",
+    "7",
+    "-7",
+    "10",
+    "10.5",
+    "0.05",
+    "4711",
+    "47110",
+    "1111",
+    "4700",
+    "471.1",
+    "1e16",
+    "1e45",
+    "1e-45",
+    "9007199254740993",
+]
 TEXTS = [
     "José",
     "a/b",
@@ -36,6 +52,7 @@ TEXTS = [
     "1e1",
     "true",
     "a,b",
+    "[a-c]*?",
 ]
 WORDS = ["true", "false", "null"]
 PATHS = ["a", "é", "a.b"]
@@ -121,6 +138,9 @@ def test_no_shortcut_hides_a_match():
             if expected:
                 matches, line = matches + 1, encode_record(record)
                 assert all(one.may_be_in(line) for one in needles), (payload, where)
+                for one in needles:
+                    found = [forms for literal, forms in one.literals.items() if literal in line]
+                    assert any(not forms or any(form in line for form in forms) for forms in found), (payload, where)
                 assert not needles or Scanner(None, needles)._candidates(line + b"\n") == [line], (payload, where)
                 for group in probes:
                     assert any(all(bits[at % len(bits)] in passing for at, passing in one) for one in group)

@@ -25,7 +25,7 @@ from afterwork.model.errors import SegmentMissing
 from afterwork.model.filter import Filter
 from afterwork.model.ids import HIGHEST_ID, LOWEST_ID, hour_range
 from afterwork.model.keyring import Keyring
-from afterwork.model.record import NULL, Record, decode_record, lines_of
+from afterwork.model.record import NULL, Record, decode_record, id_of_line, lines_of, may_be_encrypted
 from afterwork.model.segment import BATCH_BYTES, Segment
 from afterwork.store import lookup
 from afterwork.store.lookup import Page
@@ -87,7 +87,7 @@ class ColumnScan:
                 given = [rest for ids in given if cursor and len(rest := ids.filter(pc.greater(ids, cursor)))]
 
     def _read_page(self, cursor: str) -> Page:
-        wanted, options = self._wanted, {"descending": False, "with_schedules": False}
+        wanted, options = self._wanted, {"descending": False, "with_schedules": False, "in_bulk": True}
         return self._context.db.snapshot(
             lambda tx: lookup.read_page(tx, wanted, probes_for(wanted), cursor, row_limit=_PAGE_ROWS, **options)
         )
@@ -96,6 +96,8 @@ class ColumnScan:
         end = page.edge or HIGHEST_ID
         if records := [record for record, _ in page.rows if record.id <= end]:
             yield self._table(records, [None] * len(records))
+        if lines := page.unparsed[: bisect_right(page.unparsed, end, key=id_of_line)]:
+            yield self._parsed(b"\n".join([*lines, b""]), None)
         pieces = [piece for piece in page.pieces if piece.low_id <= end and piece.high_id > cursor]
         for piece in segments.ahead_of(sorted(pieces, key=lambda piece: piece.low_id)):
             try:
@@ -123,11 +125,13 @@ class ColumnScan:
         return hours
 
     def _read(self, segment: Segment) -> Any:
-        tier, sealed = self._context.tiers[segment.tier], segment.encrypted and self._reads_contents
-        if isinstance(tier, ParquetTier) and not sealed:
+        tier = self._context.tiers[segment.tier]
+        if isinstance(tier, ParquetTier) and not (segment.encrypted and self._reads_contents):
             return self._marked(arrow.completed(tier.read_columns(segment, self._schema), self._schema))
-        plain = self._context.tiers.plain(segment)
-        if not sealed and "extra" not in self._names:
+        return self._parsed(self._context.tiers.plain(segment), segment)
+
+    def _parsed(self, plain: bytes, segment: Segment | None) -> Any:
+        if "extra" not in self._names and not (self._reads_contents and may_be_encrypted(plain)):
             with suppress(msgspec.DecodeError):  # `decode_record` mends what release 0.1.0 let through
                 records = self._decode(plain)
                 return self._marked(arrow.to_table(records, self._schema, [segment] * len(records)))

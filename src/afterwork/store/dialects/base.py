@@ -133,6 +133,10 @@ class Dialect(ABC):
     def contains(self, data: Any, needle: Any) -> ColumnElement[bool]:
         return self.position(data, needle) > 0
 
+    def payload_contains(self, record: Any, needle: bytes) -> ColumnElement[bool]:
+        """Like `contains`, for UTF-8 text with no null byte before it. It may be true in vain."""
+        return self.contains(record, needle)
+
     def listed_names(self, names: Sequence[str]) -> Names:
         listed = func.json_each(msgspec.json.encode(names).decode()).table_valued("value")
         return Names(select(listed.c.value.label("name")).subquery(), lambda session: {})

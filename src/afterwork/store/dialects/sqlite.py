@@ -1,6 +1,7 @@
 """SQLite: one writer at a time, in WAL mode with every commit synced."""
 
 import os
+import re
 import sqlite3
 import threading
 import time
@@ -181,6 +182,11 @@ class SQLite(Dialect):
 
     def unindexed(self, column: Column[Any]) -> ColumnElement[Any]:
         return literal_column(f"+{column.name}", column.type)
+
+    def payload_contains(self, record: Any, needle: bytes) -> ColumnElement[bool]:
+        # GLOB leaps to a plain first character, where instr() steps. Its patterns may not be long.
+        escaped = re.sub(r"[*?[]", r"[\g<0>]", needle.decode().lstrip('*?["')[:200])
+        return sa.cast(record, sa.Text).bool_op("GLOB")(f"*{escaped}*")
 
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         return column.in_(select(func.json_each(msgspec.json.encode(ids).decode()).table_valued("value")))
