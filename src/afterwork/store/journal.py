@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from afterwork.model.instants import to_datetime
 from afterwork.model.ledger import Ending, Line
 from afterwork.model.results import JournalEntry
 from afterwork.store import garbage, ledger
+from afterwork.store.dialects.base import Compiled, Dialect
 from afterwork.store.tables import journal
 from afterwork.store.transaction import Tx
 
@@ -45,8 +47,13 @@ class Operation:
 def record(tx: Tx, operation: Operation, jobs: int = 0, size: int = 0) -> None:
     """Adds a batch to its operation's row, in the batch's own transaction."""
     line = operation.line(jobs, size)
-    tx.execute(tx.dialect.upsert(journal, add=("jobs", "bytes")), msgspec.structs.asdict(line))
+    tx.dialect.change(tx, _add_line(tx.dialect), msgspec.structs.asdict(line))
     ledger.pending(tx).entry.lines.append(line)
+
+
+@lru_cache(16)
+def _add_line(dialect: Dialect) -> Compiled:
+    return dialect.compile(dialect.upsert(journal, add=("jobs", "bytes")), Line.__struct_fields__)
 
 
 def lock_ending(tx: Tx, operation_id: str) -> Ending:

@@ -116,20 +116,17 @@ def unlisted(tx: Tx, headers: Sequence[Segment]) -> list[Segment]:
     query = select(segments.c.id, segments.c.entry, segments.c.version)
     query = tx.dialect.by_id(query.where(tx.among(segments.c.id, [one.id for one in headers])))
     rows = {segment_id: (number, version) for segment_id, number, version in tx.rows(query)} if headers else {}
-    added: dict[int, dict[str, Listed]] = {}
-
-    def vouched(header: Segment) -> bool:
-        number, version = rows.get(header.id, (None, None))
-        if version != header.version:  # it has changed since, which whoever locks it will find
-            return True
-        if number is None:
-            return not head(tx).number
-        if number not in added:
-            entry = next((one.read() for one in page(tx, number - 1, 1)), None)
-            added[number] = entry.added if entry else {}
-        return added[number].get(header.id) == listed(header)
-
-    return [header for header in headers if not vouched(header)]
+    # One that has changed since is passed over, as whoever locks it will find that.
+    entry_of = {one.id: rows[one.id][0] for one in headers if one.id in rows and rows[one.id][1] == one.version}
+    vouched: dict[str, Listed] = {}
+    numbers = sorted({number for number in entry_of.values() if number is not None})
+    for start in range(0, len(numbers), _PAGE):
+        for row in tx.rows(select(ledger).where(ledger.c.number.in_(numbers[start : start + _PAGE]))):
+            entry = Stored(row.number, bytes(row.entry), row.signature).read() or Entry()
+            vouched |= {name: one for name, one in entry.added.items() if entry_of.get(name) == row.number}
+    if None in entry_of.values() and not head(tx).number:
+        entry_of = {name: number for name, number in entry_of.items() if number is not None}
+    return [header for header in headers if header.id in entry_of and vouched.get(header.id) != listed(header)]
 
 
 class _Statements(NamedTuple):

@@ -48,6 +48,7 @@ def test_every_column_and_filter_is_as_in_an_export_and_a_search(make_app, url):
 
     def add():
         plain = add_finished(app, 3, ago="1h", result=Raw(b'"ok"'), trace={"a": "b"}, priority=3)
+        add_finished(app, payload={"large": "x" * 5000, "key_id": "quoted"}, batch_id=plain[0], depends_on=(plain[1],))
         add_finished(app, task="send", ago="2h", tags=("a", "b"), result=Raw(b"{not JSON"))
         add_finished(app, queue="mail", status="dead", task="send", tags=("a",))
         return plain

@@ -12,7 +12,7 @@ from afterwork.archive.tiers import Tiers
 from afterwork.model.ids import hour_range
 from afterwork.model.needles import IMPORTED, UNREAD_MARKS, Needles
 from afterwork.model.record import id_of_line, lines_of
-from afterwork.model.segment import Segment
+from afterwork.model.segment import BATCH_BYTES, Segment
 from afterwork.store.lookup import Piece
 
 _THREADS = 3
@@ -60,6 +60,8 @@ class ReadAhead(Generic[_Part]):
         segment, hour = piece.segment, hour_range(piece.low_id)[0]
         if self._needs_loading(piece):
             self._loads += 1
+            if self._loads == _MOST_AHEAD:
+                _keep_freed_memory()
             future = self._loading.pop(segment.id, None)
             hours = future.result() if future else self._load_parts(segment)
             self._opened[segment.id] = set(hours)
@@ -85,6 +87,14 @@ class ReadAhead(Generic[_Part]):
         part, size = self._kept.pop(key, (None, 0))
         self._kept_bytes -= size
         return part
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each body's memory to the system, and faulting it in again adds a third to a long read.
+
+    Once it has freed a larger block, it keeps blocks up to that size. These zeros are never touched.
+    """
+    bytes(2 * BATCH_BYTES)
 
 
 class Scanner(ReadAhead[list[bytes]]):
