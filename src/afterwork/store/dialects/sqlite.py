@@ -181,7 +181,7 @@ class SQLite(Dialect):
         return take
 
     def unindexed(self, column: Column[Any]) -> ColumnElement[Any]:
-        return literal_column(f"+{column.name}", column.type)
+        return sa.UnaryExpression(column, operator=sa.sql.operators.custom_op("+"), type_=column.type)
 
     def payload_contains(self, record: Any, needle: bytes) -> ColumnElement[bool]:
         # GLOB leaps to a plain first character, where instr() steps. Its patterns may not be long.
