@@ -81,7 +81,7 @@ def add_finished(app, jobs=1, *, queue="default", status="completed", ago="0s", 
 def fill_queues(app, task, names, jobs=1):
     """Enqueues jobs in many queues, with one transaction."""
     records = [task.using(queue=name).new_record({}) for name in names for _ in range(jobs)]
-    app.enqueuer.add(lambda: records)
+    app.enqueuer.write(lambda: records, None)
 
 
 def peak_memory(work):

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from afterwork.api.archive import Archive
+from afterwork.api.batches import Batches
 from afterwork.api.holds import Holds
 from afterwork.api.jobs import Jobs
+from afterwork.api.limits import Limits
 from afterwork.api.monitoring import Monitor
 from afterwork.api.plans.plans import Plans
 from afterwork.api.queues import Queues
@@ -20,6 +22,7 @@ from afterwork.model.errors import InvalidInput
 from afterwork.model.job import LOCAL
 from afterwork.model.results import MoveResult, OnProgress
 from afterwork.model.text import check_int
+from afterwork.queue.batch import BatchBlock
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.options import TaskOptions
 from afterwork.queue.task import Task
@@ -63,6 +66,8 @@ class App:
         self.schedules = Schedules(self.context, self.parts.scheduler)
         self.queues = Queues(self.context)
         self.sources = Sources(self.context)
+        self.batches = Batches(self.context)
+        self.limits = Limits(self.context)
         self.holds = Holds(self.context)
         self.monitor = Monitor(self.context)
         self.status = self.monitor.status
@@ -90,6 +95,10 @@ class App:
             return task
 
         return register if function is None else register(function)
+
+    def batch(self, name: str, *, connection: Any = None) -> BatchBlock:
+        """For `with` or `async with`. Its jobs are added together when the block ends, on that connection if given."""
+        return BatchBlock(self.enqueuer, name, connection)
 
     def around_job(self, hook: _H) -> _H:
         """Registers a function that takes the running job and returns a context manager to run it in."""

@@ -26,10 +26,12 @@ from afterwork.model.errors import (
     VerificationFailed,
 )
 from afterwork.model.gaps import Gaps
-from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status
+from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status, Wait
 from afterwork.model.plan import Plan
+from afterwork.model.results import Batch
 from afterwork.model.schedule import Schedule
 from afterwork.queue.backoff import Backoff, Fail, Retry, Snooze
+from afterwork.queue.limit import Limit
 from afterwork.queue.task import Task
 from afterwork.worker.running_job import RunningJob, current_job
 
@@ -41,6 +43,7 @@ __all__ = [
     "Archived",
     "Attempt",
     "Backoff",
+    "Batch",
     "Checkpoint",
     "ConfigError",
     "Conflict",
@@ -53,6 +56,7 @@ __all__ = [
     "Job",
     "JobFailed",
     "JobNotFound",
+    "Limit",
     "LogLine",
     "MissingDependency",
     "MissingKey",
@@ -74,6 +78,7 @@ __all__ = [
     "TierUnavailable",
     "UnsupportedFormat",
     "VerificationFailed",
+    "Wait",
     "current_job",
     "verify_export",
 ]

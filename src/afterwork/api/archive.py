@@ -31,6 +31,7 @@ from afterwork.model.job import Job, Reason, Status
 from afterwork.model.keys import optional
 from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
 from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_literal, check_name
+from afterwork.queue.lifecycle import correct_outcomes
 from afterwork.queue.retry import retry_one
 from afterwork.store import catalog, guards, journal
 from afterwork.store.catalog import Totals
@@ -228,7 +229,7 @@ class Archive:
     ) -> results.ReconcileResult:
         """Brings the database into step with its tiers. `source` names the database that this one replaces."""
         if not as_copy:
-            return Reconciliation(self._context, actor(by)).run(source, forget_missing, new_ledger)
+            return Reconciliation(self._context, actor(by), correct_outcomes).run(source, forget_missing, new_ledger)
         if source:
             raise InvalidInput("A database either replaces its source or is a copy of it; give only one of the two.")
         return become_copy(self._context, actor(by))

@@ -40,11 +40,13 @@ from afterwork.model.results import (
     RetryResult,
 )
 from afterwork.model.text import MAX_COUNT, check_int
+from afterwork.queue import lifecycle
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.retry import retry_one
 from afterwork.queue.task import Task
-from afterwork.store import claims, jobs, journal, request_keys
+from afterwork.store import jobs, journal, parked, request_keys
 from afterwork.store.transaction import Tx
+from afterwork.store.waits import describe_unfinished
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatchReader
@@ -96,6 +98,8 @@ class Jobs:
             raise InvalidInput(unknown_name("task", task, self._tasks))
         if options.get("connection") is not None:
             raise InvalidInput("jobs.enqueue commits by itself; to join a transaction, use task.using(connection=...).")
+        if options.get("batch") is not None:
+            raise InvalidInput("jobs.enqueue commits by itself; to add to a batch, use task.using(batch=...).")
         record = self._tasks[task].using(**options).new_record(payload)
         operation = self._context.operation("enqueue", by, record.queue, job_id=record.id)
 
@@ -103,7 +107,7 @@ class Jobs:
             if once and (first := request_keys.claim(tx, f"job/{once}", record.id, operation.at)) != record.id:
                 return first
             [stored] = self._enqueuer.add_in(tx, [record])
-            if stored is record:
+            if stored.id == record.id or record.debounce:
                 journal.record(tx, operation, 1)
             elif once:
                 request_keys.withdraw(tx, record.id)
@@ -115,8 +119,10 @@ class Jobs:
                 self.get(stored), False, f"Nothing was added: the same request has already enqueued job {stored}."
             )
         job = self._context.keyring.to_job(stored)
-        if stored is record:
+        if stored.id == record.id:
             return Change(job, True, f"Enqueued {job.id} in queue {job.queue}.")
+        if record.debounce:
+            return Change(job, True, f"Job {job.id} has that unique key, and took these arguments.")
         return Change(job, False, f"Nothing was added: job {job.id} has the same unique key, and has not finished.")
 
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
@@ -251,7 +257,7 @@ class Jobs:
         return bulk.cancel(self._scope(filter, "cancel"), dry_run=dry_run, by=by)
 
     def run_now(self, job_id: JobId, *, by: str | None = None) -> Job:
-        """Makes a delayed or backing-off job due."""
+        """Makes a delayed or backing-off job due. It still waits for other jobs, for approval and for its key."""
         checked = parse_id(job_id)
         operation = self._context.operation("run_now", by, job_id=checked)
 
@@ -259,13 +265,33 @@ class Jobs:
             waiting = [record for record, claimed in jobs.lock(tx, [checked]) if not claimed]
             for record in waiting:
                 record.run_at = record.run_at and min(record.run_at, operation.at)
-                claims.requeue(tx, [(record, False)], self._context.clock.micros())
+                tx.run(parked.reschedule_plan(record, self._context.clock.micros()))
+                tx.dialect.notify(tx)
                 journal.record(tx, operation, 1)
+                describe_unfinished(tx, waiting)
             return waiting
 
         for record in self._context.db.write(work):
             return self._context.keyring.to_job(record)
         raise Conflict(f"Job {checked} is not waiting; it is {self.get(checked).status}.")
+
+    def approve(self, job_id: JobId, *, by: str | None = None) -> Job:
+        """Lets a job with `needs_approval` start, once nothing else holds it. The job keeps the approver's name."""
+        checked = parse_id(job_id)
+        operation = self._context.operation("approve", by, job_id=checked)
+
+        def work(tx: Tx) -> bool:
+            if approved := lifecycle.approve(tx, checked, operation.by, operation.at):
+                journal.record(tx, operation, 1)
+            return approved
+
+        approved, job = self._context.db.write(work), self.get(checked)
+        if not approved:
+            was = f"{job.approved_by} has approved it" if job.approved_by else f"it is {job.status}"
+            raise Conflict(
+                f"Job {checked} cannot be approved: {was if job.needs_approval else 'it needs no approval'}."
+            )
+        return job
 
     def retry(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a finished job pending again, whether it is archived or not."""
@@ -343,6 +369,7 @@ class Jobs:
     agroup = to_async(group)
     acancel = to_async(cancel)
     arun_now = to_async(run_now)
+    aapprove = to_async(approve)
     aretry = to_async(retry)
 
     def _keys(self, decrypt: bool) -> Keyring:

@@ -27,9 +27,9 @@ class Queues:
         }
         for name, state, count, since in depths:
             info = found.setdefault(name, QueueInfo(name))
-            setattr(info, {State.SCHEDULED: "scheduled", State.READY: "ready", State.CLAIMED: "running"}[state], count)
+            setattr(info, "running" if state == State.CLAIMED else state.name.lower(), count)
             # A scheduled job may be overdue too: only a live worker makes it ready.
-            if state != State.CLAIMED and since is not None:
+            if state not in (State.CLAIMED, State.WAITING) and since is not None:
                 waited = (self._context.clock.micros() - since) / SECOND
                 info.oldest_wait_seconds = max(info.oldest_wait_seconds, waited)
         return sorted(found.values(), key=lambda info: info.name)

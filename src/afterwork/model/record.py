@@ -17,6 +17,8 @@ from afterwork.model.unknown_fields import decode_keeping, encode_keeping
 
 NULL = Raw(b"null")
 MAX_ATTEMPTS = 1000
+# The outcome of a dependency that was deleted before anyone had noted how it ended.
+DELETED = "deleted"
 # In characters.
 MAX_ERROR = 4_000
 MAX_TRACEBACK = 16_000
@@ -84,6 +86,12 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     # Never stored: the first is added by a reader, and the second is used up by the enqueue.
     waiting_for: tuple[Wait, ...] = ()
     debounce: int = 0
+
+    def is_held_by(self, outcome: str | None) -> bool:
+        """Whether the job goes on waiting for a dependency that has this outcome, or none yet."""
+        if outcome in (None, "completed") or self.starts_when == "finished":
+            return outcome is None
+        return self.starts_when == "completed" or outcome == DELETED
 
     @property
     def lacks_approval(self) -> bool:

@@ -333,6 +333,28 @@ class QueueInfo:
     paused: bool = False
     concurrency: int | None = None
     rate: str | None = None
+    waiting: int = 0  # for other jobs, or for approval
+    blocked: int = 0  # behind other jobs of their keys
+
+
+@dataclass
+class Batch:
+    id: UUID
+    name: str
+    total: int
+    completed: int
+    failed: int  # ended in any other way
+    unfinished: int
+    created_at: datetime
+    finished_at: datetime | None
+    cancelled_at: datetime | None
+
+
+@dataclass
+class KeyInfo:
+    key: str
+    waiting: int
+    running: int
 
 
 @dataclass

@@ -1,22 +1,26 @@
 """Writes new jobs, on our connection or the caller's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from afterwork.context import Context
+from afterwork.archive.context import ArchiveContext
+from afterwork.context.current import current
+from afterwork.model.errors import Conflict
 from afterwork.model.record import Record
+from afterwork.queue.batch import BatchBlock
 from afterwork.queue.batcher import Batchers
+from afterwork.queue.insertion import Insertion, is_plain
+from afterwork.queue.options import EnqueueOptions
 from afterwork.store import callers, jobs, unique_keys
+from afterwork.store.batches import BatchRow
 from afterwork.store.dialects.base import LOCK_WAIT
 from afterwork.store.session import Plan
 from afterwork.store.transaction import Tx
 
 # Records are made only once the database's clock has been read, which on a caller's connection is a step of the plan.
 Make = Callable[[], Iterable[Record]]
-
-_BATCH = 1000
 
 
 class Enqueuer:
@@ -26,83 +30,108 @@ class Enqueuer:
     join_transaction: Callable[[], AbstractContextManager[Any]] = staticmethod(nullcontext)
     run_sync: Callable[[Callable[..., Any]], Callable[..., Awaitable[Any]]] | None = None
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ArchiveContext) -> None:
         self.context = context
+        self.open_blocks: dict[str, BatchBlock] = {}
         self._batchers = Batchers(self._write)
 
-    def add(self, make: Make, connection: Any = None) -> Sequence[Record]:
-        with nullcontext(connection) if connection is not None else self.join_transaction() as joined:
-            if joined is not None:
-                return callers.run(self.context.db, joined, self._callers_plan(make))
-        self.context.db.require_queue("enqueue")
-        return self._write(list(make()))
+    def add(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
+        if block := self._block_for(chosen):
+            return block.collect(list(make()), chosen.connection)
+        return self.write(make, chosen.connection)
 
-    def add_many(self, make: Make, connection: Any, keyed: bool) -> list[str]:
-        with nullcontext(connection) if connection is not None else self.join_transaction() as joined:
-            if joined is not None or keyed:
-                return [record.id for record in self.add(make, joined)]
+    def add_many(self, make: Make, chosen: EnqueueOptions, keyed: bool) -> list[str]:
+        if keyed or chosen.batch or chosen.after:
+            return [record.id for record in self.add(make, chosen)]
+        with self._joined(chosen.connection) as joined:
+            if joined is not None:
+                return [record.id for record in self.write(make, joined)]
         self.context.db.require_queue("enqueue")
         return self._stream(make)
 
-    def add_in(self, tx: Tx, records: Sequence[Record]) -> Sequence[Record]:
-        return tx.run(self._plan(records, for_caller=False))
+    def add_in(self, tx: Tx, records: Sequence[Record], batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
+        return tx.run(Insertion(self.context, tx).add(records, batches))
 
-    async def aadd(self, make: Make, connection: Any) -> Sequence[Record]:
-        database = self.context.db
-        if connection is not None:
-            if callers.is_async(connection):
-                return await callers.run_async(database, connection, self._callers_plan(make))
-            return self.add(make, connection)  # a sync connection may belong to this thread
-        if self.run_sync:
-            return await self.run_sync(self.add)(make)  # type: ignore[no-any-return]
-        if database.fresh_identity is None:
-            await asyncio.to_thread(database.require_queue, "enqueue")
+    def write(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
+        with self._joined(connection) as joined:
+            if joined is not None:
+                return callers.run(self.context.db, joined, self._callers_plan(make, batches))
+        self.context.db.require_queue("enqueue")
+        return self._write(list(make()), batches=batches)
+
+    async def aadd(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
+        """For one job."""
+        if block := self._block_for(chosen):
+            return block.collect(list(make()), chosen.connection)
+        # A job that names others can be refused for that, which must not fail those that share its write.
+        if chosen.connection is not None or self.run_sync or chosen.batch or chosen.after:
+            return await self.awrite(make, chosen.connection)
+        if self.context.db.fresh_identity is None:
+            await asyncio.to_thread(self.context.db.require_queue, "enqueue")
         [record] = make()
         return [await self._batchers.add(record)]
 
-    async def aadd_many(self, make: Make, connection: Any, keyed: bool) -> list[str]:
-        if connection is not None:
-            return [record.id for record in await self.aadd(make, connection)]
-        if self.run_sync:
-            return await self.run_sync(self.add_many)(make, None, keyed)  # type: ignore[no-any-return]
-        return await asyncio.to_thread(self.add_many, make, None, keyed)
+    async def aadd_many(self, make: Make, chosen: EnqueueOptions, keyed: bool) -> list[str]:
+        if chosen.connection is not None and not self._block_for(chosen):
+            return [record.id for record in await self.awrite(make, chosen.connection)]
+        return await self._off_loop(self.add_many, make, chosen, keyed)  # type: ignore[no-any-return]
 
-    def _write(self, records: Sequence[Record], lock_wait: float = LOCK_WAIT) -> Sequence[Record]:
-        database = self.context.db
+    async def awrite(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
+        if connection is None:
+            return await self._off_loop(self.write, make, None, batches)  # type: ignore[no-any-return]
+        if callers.is_async(connection):
+            return await callers.run_async(self.context.db, connection, self._callers_plan(make, batches))
+        return self.write(make, connection, batches)  # a sync connection may belong to this thread
+
+    def block_with(self, ids: Collection[str]) -> BatchBlock | None:
+        """The open block that holds one of these jobs or batches."""
+        return next((block for block in [*self.open_blocks.values()] if block.holds_any(ids)), None)
+
+    def _block_for(self, chosen: EnqueueOptions) -> BatchBlock | None:
+        if not (chosen.batch or chosen.after):
+            return None
+        if chosen.batch in self.open_blocks:
+            return self.open_blocks[chosen.batch]
+        if chosen.batch and not ((job := current.get(None)) and job.record.batch_id == chosen.batch):
+            raise Conflict(
+                f"Only the `with` block of batch {chosen.batch}, and its running members, can add jobs to it."
+            )
+        return self.block_with(chosen.after)
+
+    def _joined(self, connection: Any) -> AbstractContextManager[Any]:
+        return nullcontext(connection) if connection is not None else self.join_transaction()
+
+    def _off_loop(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
+        return self.run_sync(function)(*arguments) if self.run_sync else asyncio.to_thread(function, *arguments)
+
+    def _write(
+        self, records: Sequence[Record], key_wait: float = LOCK_WAIT, batches: Sequence[BatchRow] = ()
+    ) -> Sequence[Record]:
+        database, keyed = self.context.db, any(record.unique_key for record in records)
         database.require_queue("enqueue")
-        if any(record.unique_key for record in records):
-            return database.write(lambda tx: self.add_in(tx, records), lock_wait)
-        if len(records) == 1:
-            row = jobs.to_row(records[0], records[0].created_at)
-            database.read(lambda tx: jobs.add_alone(tx, row))
-        else:
-            self._stream(lambda: records)
+        if batches or keyed or len(records) > 1 or not all(map(is_plain, records)):
+            return database.write(lambda tx: self.add_in(tx, records, batches), key_wait if keyed else LOCK_WAIT)
+        for record in records:
+            row = jobs.to_row(record, record.created_at)
+            database.read(lambda tx: jobs.add_alone(tx, row))  # noqa: B023
         return records
 
     def _stream(self, make: Make) -> list[str]:
-        """Adds records without unique keys as they are made, so that the database works meanwhile."""
         ids: list[str] = []
 
-        def rows() -> Iterator[jobs.Row]:
+        def records() -> Iterator[Record]:
             ids.clear()
-            for place, record in enumerate(make()):
+            for record in make():
                 ids.append(record.id)
-                yield jobs.to_row(record, record.created_at, place)
+                yield record
 
-        self.context.db.write(lambda tx: jobs.add(tx, rows()))
+        self.context.db.write(lambda tx: tx.run(Insertion(self.context, tx).stream(records())))
         return ids
 
-    def _callers_plan(self, make: Make) -> Plan[Sequence[Record]]:
-        records = list(make())
-        if any(record.unique_key for record in records) and (yield from unique_keys.needs_transaction(self.context.db)):
-            return self._write(records)
-        return (yield from self._plan(records, for_caller=True))
-
-    def _plan(self, records: Sequence[Record], *, for_caller: bool) -> Plan[Sequence[Record]]:
-        database = self.context.db
-        holders: dict[str, Record] = {}
-        for start in range(0, len(records), _BATCH):
-            batch = enumerate(records[start : start + _BATCH], start)
-            rows = [jobs.to_row(record, record.created_at, place) for place, record in batch]
-            holders |= yield from jobs.add_plan(database.dialect, rows, database if for_caller else None)
-        return [holders.get(record.id, record) for record in records]
+    def _callers_plan(self, make: Make, batches: Sequence[BatchRow]) -> Plan[Sequence[Record]]:
+        records, database = list(make()), self.context.db
+        locks_keys = database.dialect.name == "mysql" and any(record.unique_key for record in records)
+        several_steps = batches or locks_keys or not all(map(is_plain, records))
+        if several_steps and (yield from unique_keys.commits_each_statement(database)):
+            return self._write(records, batches=batches)
+        return (yield from Insertion(self.context, None).add(records, batches))

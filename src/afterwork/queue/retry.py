@@ -24,8 +24,10 @@ from afterwork.model.record import NULL, Record
 from afterwork.model.results import OnProgress, RetryResult
 from afterwork.model.schedule import is_schedules
 from afterwork.queue.imported import Imported
+from afterwork.queue.insertion import Insertion
 from afterwork.queue.task import Task
-from afterwork.store import jobs, journal, unique_keys
+from afterwork.queue.unblocking import note_revived
+from afterwork.store import journal, unique_keys
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -107,10 +109,8 @@ class Rerun:
             ready = [self._fitted.get(hit.record.id, hit.record) for hit in taken]
             records = [self._pending(record, start + place * self._interval) for place, record in enumerate(ready)]
             if records and not self.result.dry_run:
-                rows = [jobs.to_row(record, now, place) for place, record in enumerate(records)]
-                if not any(record.unique_key for record in records):
-                    jobs.add(tx, rows)
-                elif tx.run(jobs.add_plan(tx.dialect, rows)):
+                note_revived(tx, [hit.record for hit in taken], now)
+                if not tx.run(Insertion(self._context, tx, now).revive(records)):
                     raise _KeyTaken
                 journal.record(tx, self._operation, len(records))
             return removal.not_among(chosen, taken), records, skipped

@@ -38,6 +38,7 @@ class Task(Generic[P, R]):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing.")
         options.check_templates(self.name, function)
         self._enqueuer = enqueuer
+        self.has_links = False  # whether `using` has tied its jobs to others
         # Shared with the copies that `using` makes, and filled late, when annotations can be resolved.
         self._arguments: list[Arguments] = []
 
@@ -57,6 +58,7 @@ class Task(Generic[P, R]):
         """A copy of this task that enqueues with other options."""
         changed = copy.copy(self)
         changed.chosen = EnqueueOptions(**options).over(self.chosen)
+        changed.has_links = changed.chosen.has_links
         return changed
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
@@ -64,20 +66,20 @@ class Task(Generic[P, R]):
 
     def enqueue_payload(self, payload: dict[str, Any]) -> Job:
         """Enqueues with the arguments by name, as in `job.payload`."""
-        return self._job(self._enqueuer.add(partial(self._one, payload), self.chosen.connection)[0])
+        return self._job(self._enqueuer.add(partial(self._one, payload), self.chosen)[0])
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
         make = partial(self._one, self.arguments.by_name(args, kwargs) if args else kwargs)
-        return self._job((await self._enqueuer.aadd(make, self.chosen.connection))[0])
+        return self._job((await self._enqueuer.aadd(make, self.chosen))[0])
 
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         """Enqueues one job for each mapping of arguments: all of them, or none."""
         make = partial(self._records, self._listed(calls))
-        return as_uuids(self._enqueuer.add_many(make, self.chosen.connection, bool(self.options.unique_key)))
+        return as_uuids(self._enqueuer.add_many(make, self.chosen, bool(self.options.unique_key)))
 
     async def aenqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         make = partial(self._records, self._listed(calls))
-        return as_uuids(await self._enqueuer.aadd_many(make, self.chosen.connection, bool(self.options.unique_key)))
+        return as_uuids(await self._enqueuer.aadd_many(make, self.chosen, bool(self.options.unique_key)))
 
     def new_record(self, named: Mapping[str, Any]) -> Record:
         self._enqueuer.context.db.require_queue("enqueue")  # which reads its clock
@@ -118,11 +120,23 @@ class Task(Generic[P, R]):
         record.priority, record.max_attempts, record.trace = chosen.priority, chosen.max_attempts, trace
         record.parent_id = parent_id
         record.run_at = now + chosen.delay if chosen.delay else chosen.run_at
-        if options.tags or options.unique_key:
-            record.tags, record.unique_key = options.labels(self.arguments.decode(payload), chosen)
+        if options.tags or options.unique_key or options.limit:
+            self._label(record)
         else:
             record.tags, record.unique_key = chosen.tags, chosen.unique_key
+        if self.has_links:
+            chosen.check_links(options)
+            record.batch_id, record.depends_on = chosen.batch, chosen.after
+            record.starts_when, record.needs_approval = chosen.when, chosen.needs_approval
         return self._enqueuer.context.keyring.encrypt(record) if options.encrypt else record
+
+    def _label(self, record: Record) -> None:
+        options, arguments = self.options, self.arguments.decode(record.payload)
+        record.tags, record.unique_key, record.limit_key = options.labels(arguments, self.chosen)
+        record.ordered = bool(options.limit and options.limit.ordered)
+        if options.debounce:
+            record.debounce = options.debounce
+            record.run_at = max(record.run_at or 0, record.created_at + options.debounce)
 
     def _job(self, record: Record) -> Job:
         return self._enqueuer.context.keyring.to_job(record) if record.key_id else to_job(record)

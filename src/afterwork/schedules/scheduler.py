@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from afterwork.context import Context
-from afterwork.model.errors import AfterworkError, MissingKey
+from afterwork.model.errors import AfterworkError, InvalidInput, MissingKey
 from afterwork.model.instants import DAY
 from afterwork.model.record import Record
 from afterwork.model.schedule import Definition
@@ -30,9 +30,12 @@ def schedule_tag(name: str) -> str:
 def define(task: Task[..., Any], when: ScheduleOptions, name: str | None, payload: Mapping[str, Any]) -> Definition:
     Cron(str(when.cron), when.timezone)
     name = check_name(task.name if name is None else name, "A schedule name", MAX_NAME_LENGTH - len(schedule_tag("")))
+    if task.has_links:
+        raise InvalidInput("A schedule's jobs take no batch, after or approval; let its task enqueue such a job.")
     template = task.new_record(dict(payload))
     template.tags, template.run_at = (*template.tags, schedule_tag(name)), None
     template.trace = template.parent_id = None
+    template.debounce = 0
     return Definition(name, str(when.cron), when.timezone, template, skip_overlap=when.overlap == "skip")
 
 

@@ -78,7 +78,7 @@ class Ticks:
             else:
                 self._scheduler.terminate(tx, row._replace(next_at=following), "ended")
         for (name, job), stored in zip(jobs.items(), self._enqueuer.add_in(tx, [*jobs.values()]), strict=True):
-            if stored is not job:
+            if stored.id != job.id:
                 notices[name] = f"Schedule {name} skipped a tick, because its last job has not finished."
         schedules.advance(tx, next_at, now)
         return list(notices.values())

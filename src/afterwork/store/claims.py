@@ -66,14 +66,17 @@ class ClaimQuery:
         return self._take(tx, place | dict(zip(("new_token", "by_worker", "at", "lease"), terms, strict=True)))
 
 
-def promote(tx: Tx, now: int) -> list[Head]:
-    """Makes scheduled jobs ready once they are due, and returns their places. Until then they cost claims nothing."""
-    due = select(jobs.c.id, jobs.c.turn, jobs.c.queue).where(jobs.c.due_at <= now).order_by(jobs.c.due_at)
+def promote(tx: Tx, now: int) -> tuple[set[Head], list[str]]:
+    """Makes scheduled jobs ready once they are due; until then they cost claims nothing.
+
+    Returns their places, and the parked jobs that have arrived, which it leaves locked.
+    """
+    due = select(jobs.c.id, jobs.c.turn, jobs.c.queue, jobs.c.state).where(jobs.c.due_at <= now).order_by(jobs.c.due_at)
     rows = tx.rows(tx.dialect.using(due, jobs_by_due).limit(PROMOTION_BATCH).with_for_update(skip_locked=True))
-    if rows:
-        _update(tx, [row.id for row in rows], state=int(State.READY), due_at=None)
+    if scheduled := [row for row in rows if row.state == State.SCHEDULED]:
+        _update(tx, [row.id for row in scheduled], state=int(State.READY), due_at=None)
         tx.dialect.notify(tx)
-    return [Head(turn, queue) for _, turn, queue in rows]
+    return {Head(row.turn, row.queue) for row in scheduled}, [row.id for row in rows if row.state != State.SCHEDULED]
 
 
 def claimed_in(tx: Tx, queue: str) -> int:

@@ -7,8 +7,8 @@ from sqlalchemy import BigInteger, and_, bindparam, case, func, null, or_, selec
 
 from afterwork.store import queues as controls
 from afterwork.store.dialects.base import Dialect
-from afterwork.store.jobs import SUSPECT_TURN, TIME_BITS
-from afterwork.store.tables import ID, State, jobs, jobs_by_due, jobs_by_turn, meta, queues
+from afterwork.store.jobs import FOR_RATE, SUSPECT_TURN, TIME_BITS
+from afterwork.store.tables import ID, State, jobs, jobs_by_due, jobs_by_turn, limit_keys, meta, queues
 from afterwork.store.transaction import Tx
 
 READY = jobs.c.state == int(State.READY)
@@ -70,7 +70,14 @@ class HeadQueries:
         """Whether a job that this worker could run is due or running, here or elsewhere."""
         paused = select(queues.c.name).where(queues.c.paused == 1)
         ours = select(jobs.c.turn).where(self._served, self.runnable, jobs.c.queue.not_in(paused))
-        places = [(jobs.c.due_at <= now, jobs_by_due), (CLAIMED, jobs_by_turn), (READY, jobs_by_turn)]
+        last_start = select(func.max(limit_keys.c.due_at)).scalar_subquery()
+        paced = and_(jobs.c.due_at <= last_start, jobs.c.waits_for == FOR_RATE)
+        places = [
+            (jobs.c.due_at <= now, jobs_by_due),
+            (paced, jobs_by_due),
+            (CLAIMED, jobs_by_turn),
+            (READY, jobs_by_turn),
+        ]
         # One statement, so that a job cannot slip from one state to another between two looks.
         first = [
             tx.dialect.using(ours.where(state), index).order_by(*index.columns).limit(1) for state, index in places

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import func, insert, select, update
+from sqlalchemy import bindparam, delete, func, select, update
 
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.record import Record, decode_record, encode_record
 from afterwork.store import unique_keys
-from afterwork.store.database import Database
-from afterwork.store.dialects.base import Dialect
 from afterwork.store.session import Plan
 from afterwork.store.tables import State, jobs, jobs_by_due, jobs_by_turn
 from afterwork.store.transaction import Tx
@@ -18,6 +16,7 @@ from afterwork.store.transaction import Tx
 TIME_BITS = 52
 LAST_TURN = (1 << 63) - 1
 SUSPECT_TURN = -1
+FOR_RATE = "rate"  # as `waits_for`, where the job was put aside by its key's rate
 
 COLUMNS = ("id", "turn", "created_at", "state", "queue", "task", "due_at", "key_id", "unique_key", "record")
 Row = tuple[Any, ...]
@@ -25,7 +24,6 @@ Row = tuple[Any, ...]
 _READY, _SCHEDULED = int(State.READY), int(State.SCHEDULED)
 _LATEST = (1 << TIME_BITS) - 1
 _FRONT = 10_000
-_INSERT = insert(jobs)
 
 
 def to_row(record: Record, now: int, place: int = 0) -> Row:
@@ -46,23 +44,14 @@ def to_row(record: Record, now: int, place: int = 0) -> Row:
     )
 
 
-def add(tx: Tx, rows: Iterable[Row]) -> None:
-    tx.insert(jobs, COLUMNS, rows)
+def first_turn(record: Record) -> int:
+    """Of the job's priority."""
+    return (MAX_PRIORITY - record.priority) << TIME_BITS
 
 
 def add_alone(tx: Tx, row: Row) -> None:
     """Commits one row by itself, outside any transaction."""
     tx.dialect.insert_one(tx, jobs, COLUMNS, row)
-
-
-def add_plan(dialect: Dialect, rows: Sequence[Row], ours: Database | None = None) -> Plan[dict[str, Record]]:
-    """Adds rows on any connection. Returns the holder of each unique key that was met, by the row's id."""
-    named = [dict(zip(COLUMNS, row, strict=True)) for row in rows]
-    if plain := [row for row in named if not row["unique_key"]]:
-        yield _INSERT, plain
-    keyed = [row for row in named if row["unique_key"]]
-    holders = (yield from unique_keys.add_plan(dialect, keyed, ours)) if keyed else {}
-    return {row["id"]: holder for row in keyed if (holder := holders[row["unique_key"]]).id != row["id"]}
 
 
 def lock(tx: Tx, ids: Iterable[str]) -> list[tuple[Record, bool]]:
@@ -81,8 +70,14 @@ def cancel_requested(tx: Tx, job_id: str) -> bool:
     return bool(tx.scalar(select(jobs.c.cancel_requested).where(jobs.c.id == job_id)))
 
 
-def remove(tx: Tx, ids: Iterable[str], token: int | None = None) -> int:
-    return tx.delete(jobs, ids, token)
+def remove(tx: Tx, ids: Iterable[str], token: int | None = None, *, unless_awaited: bool = False) -> int:
+    only: dict[str, int | None] = {} if token is None else {"claim_token": token}
+    return tx.delete(jobs, ids, **only, **{"awaited": None} if unless_awaited else {})
+
+
+def remove_plan(ids: Sequence[str]) -> Plan[None]:
+    if ids:
+        yield delete(jobs).where(jobs.c.id == bindparam("job_id")), [{"job_id": one} for one in ids]
 
 
 def replace_records(tx: Tx, records: Iterable[Record]) -> None:
@@ -111,5 +106,5 @@ def waiting_since(tx: Tx, queue: str) -> Sequence[tuple[str, str | None, int]]:
 def postponed(tx: Tx, until: int) -> Sequence[tuple[str, str, int]]:
     """The task, the reason and the earliest due time of jobs that workers have put back."""
     query = select(jobs.c.task, jobs.c.waits_for, func.min(jobs.c.turn.op("&")(_LATEST)))
-    query = query.where(jobs.c.due_at <= until, jobs.c.waits_for.is_not(None), jobs.c.turn >= 0)
+    query = query.where(jobs.c.due_at <= until, jobs.c.waits_for != FOR_RATE, jobs.c.turn >= 0)
     return tx.rows(tx.dialect.using(query, jobs_by_due).group_by(jobs.c.task, jobs.c.waits_for))

@@ -23,9 +23,9 @@ from sqlalchemy import (
 
 from afterwork.model.filter import Filter
 from afterwork.model.ids import hour_range, id_fingerprints
-from afterwork.model.job import Outcome, Status
+from afterwork.model.job import Status
 from afterwork.model.needles import IMPORTED_ROUGHLY, UNREAD_MARKS, Needles, needles_for
-from afterwork.model.record import AttemptRecord, Record, decode_record, id_of_line, may_be_encrypted
+from afterwork.model.record import Record, decode_record, id_of_line, may_be_encrypted
 from afterwork.model.schedule import SCHEDULES_QUEUE, is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
 from afterwork.store import catalog
@@ -33,6 +33,7 @@ from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bou
 from afterwork.store.finished import is_redacted
 from afterwork.store.tables import State, erased, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
+from afterwork.store.waits import describe_unfinished
 
 _LOCATORS_PER_PAGE = 256
 _FEW_ROWS = 5000
@@ -150,13 +151,7 @@ def erased_among(tx: Tx, ids: Sequence[str]) -> set[str]:
 def _decode(tx: Tx, table: Table, lines: list[bytes]) -> list[tuple[Record, bytes]]:
     rows = [(decode_record(line), line) for line in lines]
     if table is jobs and rows:
-        # A claim leaves the record as it is, so the attempt under way is made up from the row.
-        by_id = {record.id: record for record, _ in rows}
-        query = select(jobs.c.id, jobs.c.worker, jobs.c.claimed_at)
-        for job_id, worker, at in tx.rows(query.where(tx.among(jobs.c.id, by_id), jobs.c.state == int(State.CLAIMED))):
-            record = by_id[job_id]
-            record.status = Status.RUNNING.value
-            record.attempts += (AttemptRecord(len(record.attempts) + 1, worker, at, None, Outcome.RUNNING.value),)
+        describe_unfinished(tx, [record for record, _ in rows])
     return rows
 
 
@@ -255,6 +250,9 @@ def row_conditions(
         )
     if wanted.finished_after is not None or wanted.finished_before is not None:
         return [false()]
-    states = {"pending": [State.SCHEDULED, State.READY], "running": [State.CLAIMED]}
+    states: dict[str, list[State]] = {
+        "pending": [state for state in State if state != State.CLAIMED],
+        "running": [State.CLAIMED],
+    }
     allowed = [int(state) for status in wanted.status for state in states.get(status, [])]
     return where + ([leading.in_(allowed) if allowed else false()] if wanted.status else [])

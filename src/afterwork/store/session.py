@@ -1,16 +1,24 @@
 """One connection, for the length of one transaction or one plain read."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, CursorResult, Executable
+from sqlalchemy import Connection, CursorResult, Executable, Table
 
 _T = TypeVar("_T")
+_ROWS_PER_STEP = 1000
 
 Params = Mapping[str, Any]
 Step = tuple[Executable, Params | Sequence[Params] | None]
 # Statements without I/O: a plan yields each one and is sent its rows, so any connection can run it.
 Plan = Generator[Step, Sequence[Any], _T]
+
+
+def insert_plan(table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Plan[None]:
+    remaining = iter(rows)
+    while some := [dict(zip(columns, row, strict=True)) for row in islice(remaining, _ROWS_PER_STEP)]:
+        yield table.insert(), some
 
 
 class Session:

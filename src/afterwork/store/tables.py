@@ -26,6 +26,9 @@ class State(IntEnum):
     SCHEDULED = 0
     READY = 1
     CLAIMED = 2
+    # These two are parked. With a `due_at` the job has arrived, and no worker has looked at it yet.
+    WAITING = 3  # for other jobs, or for approval
+    BLOCKED = 4  # by its key's limit
 
 
 class _ReadAsBytes(LargeBinary):
@@ -75,12 +78,39 @@ jobs = _table(
     *_columns(nullable=True, interrupted_at=BigInteger, waits_for=WORD),
     # On MySQL it defaults to 1, and a row with a unique key is refused unless its writer clears it.
     *_columns(nullable=True, key_unchecked=SmallInteger),
+    *_columns(nullable=True, awaited=SmallInteger),
 )
 jobs_by_turn = Index("afterwork_jobs_turn", jobs.c.state, jobs.c.queue, jobs.c.turn)
 jobs_by_due = Index("afterwork_jobs_due", jobs.c.due_at)
 Index("afterwork_jobs_unique", jobs.c.unique_key, unique=True)
 
 unique_keys = _table("unique_keys", _key("id", ID))
+
+dependencies = _table(
+    "dependencies", _key("id", ID), *_columns(job_id=ID, target_id=ID), *_columns(nullable=True, outcome=WORD)
+)
+dependencies_by_job = Index("afterwork_dependencies_job", dependencies.c.job_id)
+dependencies_by_target = Index("afterwork_dependencies_target", dependencies.c.target_id)
+
+batches = _table(
+    "batches",
+    _key("id", ID),
+    *_columns(name=NAME, created_at=BigInteger, total=BigInteger, completed=BigInteger, failed=BigInteger),
+    *_columns(nullable=True, cancelled_at=BigInteger, finished_at=BigInteger, outcome=WORD, last_job_id=ID),
+)
+
+batch_additions = _table("batch_additions", _key("id", ID), *_columns(batch_id=ID, jobs=BigInteger))
+additions_by_batch = Index("afterwork_batch_additions_batch", batch_additions.c.batch_id)
+
+limit_keys = _table(
+    "limit_keys",
+    _key("id", ID),
+    *_columns(nullable=True, name=TEXT, lanes=TEXT, next_start=BigInteger, due_at=BigInteger),
+)
+keys_by_due = Index("afterwork_limit_keys_due", limit_keys.c.due_at)
+
+key_places = _table("key_places", _key("id", ID), *_columns(key_id=ID, lane=ID, place=BigInteger))
+places_by_lane = Index("afterwork_key_places_lane", key_places.c.lane, key_places.c.place, key_places.c.id)
 
 finished = _table(
     "finished",

@@ -24,7 +24,7 @@ class Tx(Session):
     def among(self, column: Column[Any], ids: Iterable[str]) -> ColumnElement[bool]:
         return self.dialect.among(column, list(ids))
 
-    def delete(self, table: Table, ids: Iterable[str], token: int | None = None) -> int:
-        """Deletes by primary key, and with a token only the rows that still carry it."""
+    def delete(self, table: Table, ids: Iterable[str], **only: int | None) -> int:
+        """Deletes by primary key, and of those rows `only` the ones that have these values."""
         listed = list(ids)
-        return self.dialect.delete(self, table, listed, token) if listed else 0
+        return self.dialect.delete(self, table, listed, only) if listed else 0

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import cast, delete, insert, select, text
+from sqlalchemy import cast, delete, func, insert, select, text
 
 from afterwork.model.record import Record, decode_record
 from afterwork.store.database import Database
@@ -48,11 +48,29 @@ def add_plan(dialect: Dialect, rows: Sequence[Named], ours: Database | None) -> 
     return holders
 
 
-def needs_transaction(ours: Database) -> Plan[bool]:
-    """Whether the connection commits each statement alone, where a key's lock has to last for several."""
-    if ours.dialect.name != "mysql" or not (yield text("SELECT @@autocommit"), None)[0][0]:
+def lock_plan(dialect: Dialect, keys: Sequence[str], ours: Database | None) -> Plan[list[Record]]:
+    """Keeps the holders of these keys from starting and other enqueues waiting, and returns the holders."""
+    digests = [*map(digest, keys)]
+    if dialect.concurrent_writers:
+        yield dialect.upsert(unique_keys, replace=("id",)), [{"id": one} for one in digests]
+    return [*(yield from _locked_holders(digests, ours if dialect.name == "mysql" else None)).values()]
+
+
+def unlock_plan(key: str) -> Plan[None]:
+    """For a key that was locked, and that no job holds."""
+    yield delete(unique_keys).where(unique_keys.c.id == digest(key)), None
+
+
+def commits_each_statement(ours: Database) -> Plan[bool]:
+    """Whether the caller's connection does. Work of several statements then needs a transaction of ours."""
+    if ours.dialect.name == "postgresql":
+        first = yield select(func.txid_current()), None
+        return first[0][0] != (yield select(func.txid_current()), None)[0][0]  # type: ignore[no-any-return]
+    if ours.dialect.name == "mysql" and not (yield text("SELECT @@autocommit"), None)[0][0]:
         return False
-    # MySQL does not tell whether a transaction was begun by hand, but others can see whether a row has committed.
+    if ours.dialect.name == "sqlite" and ours.missing_migrations():  # it has just made the tables, and not committed
+        return False
+    # Neither tells whether a transaction was begun by hand, but others can see whether a row has committed.
     mark = secrets.token_hex(16)
     yield insert(unique_keys).values(id=mark), None
     committed = ours.read(lambda tx: _existing(tx, [mark]))
@@ -114,12 +132,17 @@ def _add_under_locks(dialect: Dialect, rows: dict[str, Named], ours: Database | 
     holders = {key: job for key, job in holders.items() if ours is None or job.status == "running"}
     if unsure := [key for key in rows if key not in holders]:
         yield dialect.upsert(unique_keys), [{"id": key} for key in unsure]
-        holders |= yield from _current_holders(unsure, ours)
-        if ours and (unheld := [key for key in unsure if key not in holders]):
-            holders |= ours.read(lambda tx: _uncommitted_holders(tx, unheld))
+        holders |= yield from _locked_holders(unsure, ours)
     if new := [row for key, row in rows.items() if key not in holders]:
         yield insert(jobs), [row | {"key_unchecked": None} for row in new]
     return holders | {row["unique_key"]: decode_record(row["record"]) for row in new}
+
+
+def _locked_holders(digests: list[str], ours: Database | None) -> Plan[Holders]:
+    holders = yield from _current_holders(digests, ours)
+    if ours and (unheld := [key for key in digests if key not in holders]):
+        holders |= ours.read(lambda tx: _uncommitted_holders(tx, unheld))
+    return holders
 
 
 def _current_holders(digests: list[str], ours: Database | None) -> Plan[Holders]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from afterwork.model.instants import SECOND
 from afterwork.model.results import WorkerInfo
+from afterwork.queue.key_limits import sweep_keys
 from afterwork.store import migrations, schedules, workers
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.parts import Parts
@@ -31,6 +32,7 @@ class Chores:
     def check_in_if_due(self) -> None:
         if time.monotonic() - self._checked_in_at > _CHECK_IN_INTERVAL:
             self._check_in()
+            sweep_keys(self._context.db)
             if self._options.coordinates:
                 self._parts.scheduler.store_declared(only_removed=True)
                 self._retire_schedules()
@@ -44,6 +46,7 @@ class Chores:
 
     def check_out(self) -> None:
         self._context.db.write(lambda tx: workers.check_out(tx, self._name))
+        sweep_keys(self._context.db)
 
     def _check_in(self) -> None:
         options, self._checked_in_at = self._options, time.monotonic()

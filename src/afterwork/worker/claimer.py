@@ -5,13 +5,16 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from afterwork.context import Context
+from afterwork.archive.context import ArchiveContext
+from afterwork.model.errors import DatabaseTimeout
 from afterwork.model.instants import SECOND
 from afterwork.model.record import decode_record, id_of_line
+from afterwork.queue.key_limits import Verdict
+from afterwork.queue.lifecycle import SHORT_LOCK_WAIT
 from afterwork.queue.task import Task
-from afterwork.store import claims, unique_keys
 from afterwork.store.bounded_reads import is_cut_short, next_limit
 from afterwork.store.claims import ClaimQuery, Terms
 from afterwork.store.heads import HeadQueries
@@ -21,6 +24,7 @@ from afterwork.worker.head_reader import HeadReader
 from afterwork.worker.limits import Allowance
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.running_job import Claim, RunningJob
+from afterwork.worker.screening import Screening
 from afterwork.worker.state import WorkerState
 
 _LARGEST_CLAIM = 1000
@@ -31,21 +35,19 @@ _POLL = 1.0
 _SHORT_POLL = 0.05
 _SHORTEST_LEAD = 0.02
 _REPORT_INTERVAL = 60
-# In microseconds: how long a job is put aside while an open transaction counts on it.
-_KEY_PAUSE = 100_000
 
 
 class _Taken(NamedTuple):
     rows: list[tuple[int, bytes]]  # each job's turn and record
-    put_aside: set[str]
+    verdict: Verdict
     allowance: Allowance | None
-    waits: list[float]
+    waits: list[float]  # by the queue's rate, for the jobs that were not put aside
 
 
 class Claimer:
     def __init__(
         self,
-        context: Context,
+        context: ArchiveContext,
         state: WorkerState,
         tasks: Callable[[], Mapping[str, Task[..., Any]]],
         options: WorkerOptions,
@@ -70,24 +72,30 @@ class Claimer:
             return _POLL
         if (tasks := self._find_tasks()) is not self._tasks:
             self._compile(tasks)
-        if (gave_back_at := self._state.gave_back_at) > self._planned_after:
+        if self._plan_lacks_given_back_jobs:
+            gave_back_at = self._state.gave_back_at
             # Jobs that were given back keep their turn, unless a lock on one of them would hold up all others.
             if self._state.returning and time.monotonic() < gave_back_at + _POLL:
                 return _SHORT_POLL
             self._plan.is_stale, self._planned_after = True, gave_back_at
         while self._state.freed:
             self._heads.note_room(self._state.freed.pop())
+        self._heads.note_ready([self._state.released.pop() for _ in range(len(self._state.released))])
         self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
         claimed, ends = 0, time.monotonic() + _LONGEST_ROUND
         while claimed < wanted and (now := time.monotonic()) < ends and (step := self._plan.next_step(now)):
             claimed += self._claim(step, 1 if step.is_suspect else min(wanted - claimed, self._claim_limit))
-            if self._state.gave_back_at > self._planned_after:
+            if self._plan_lacks_given_back_jobs:
                 return 0
         idle = not claimed and not self._state.claims
         if idle:
             self._on_idle()
         wait = min(self._plan.next_try, self._heads.next_reading) - time.monotonic()
         return max(0, min(wait, _SHORT_POLL if idle and self._options.drain else _POLL))
+
+    @property
+    def _plan_lacks_given_back_jobs(self) -> bool:
+        return self._state.gave_back_at > self._planned_after
 
     def _wanted(self) -> int:
         state, now = self._state, time.monotonic()
@@ -112,33 +120,38 @@ class Claimer:
     def _claim(self, step: Step, limit: int) -> int:
         token, asked = secrets.randbits(63), time.monotonic()
         try:
-            taken = self._context.db.write(lambda tx: self._take(tx, step, limit, token))
+            taken = self._write_claim(step, limit, token)
         except BaseException:
             self._plan.is_stale = True
             raise
-        if taken.allowance:
+        if taken.allowance or taken.verdict.waits:
             self._lead = min(max(_SHORTEST_LEAD, 2 * (time.monotonic() - asked)), self._options.lease / 4, _POLL)
         self._claim_limit = next_limit(_LARGEST_CLAIM, [line for _, line in taken.rows])
         self._update_plan(step, limit, taken)
-        rows = (
-            [row for row in taken.rows if id_of_line(row[1]) not in taken.put_aside] if taken.put_aside else taken.rows
-        )
-        if rows:
+        self._heads.note_ready(taken.verdict.let_in)
+        aside = taken.verdict.put_aside
+        if rows := [row for row in taken.rows if id_of_line(row[1]) not in aside] if aside else taken.rows:
             self._hand_over(step, rows, token, asked, taken)
         return len(rows)
 
-    def _take(self, tx: Tx, step: Step, limit: int, token: int) -> _Taken:
+    def _write_claim(self, step: Step, limit: int, token: int) -> _Taken:
+        database, screening = self._context.db, Screening(self._tasks or {}, self._context.clock, self._lead)
+        take = partial(self._take, step, limit, token)
+        try:
+            return database.write(partial(take, screening), SHORT_LOCK_WAIT)
+        except DatabaseTimeout:  # a locked key must not hold up the jobs that have none
+            return database.write(partial(take, screening._replace(keys_are_locked=True)))
+
+    def _take(self, step: Step, limit: int, token: int, screening: Screening, tx: Tx) -> _Taken:
         clock, head = self._context.clock, step.head
         allowance = Allowance(tx, head.queue, limit, self._lead, clock.offset) if head.limited else None
         limit = allowance.jobs if allowance else limit
         terms = Terms(token, self._name, clock.micros(), int(self._options.lease * SECOND) + clock.offset)
         rows = self._query.claim(tx, head, step.last, limit, terms) if limit > 0 else []
-        aside: list[str] = []
-        if tx.dialect.concurrent_writers and (keyed := [line for _, line in rows if line.find(b'"unique_key"') > 0]):
-            ids = {record.unique_key: record.id for record in map(decode_record, keyed) if record.unique_key}
-            aside = [ids[key] for key in unique_keys.counted_on(tx, ids)]
-            claims.postpone(tx, aside, terms.at + _KEY_PAUSE)
-        return _Taken(rows, set(aside), allowance, allowance.spend(len(rows) - len(aside)) if allowance else [])
+        verdict = screening.screen(tx, rows)
+        return _Taken(
+            rows, verdict, allowance, allowance.spend(len(rows) - len(verdict.put_aside)) if allowance else []
+        )
 
     def _update_plan(self, step: Step, limit: int, taken: _Taken) -> None:
         rows, allowance, now = taken.rows, taken.allowance, time.monotonic()
@@ -156,9 +169,11 @@ class Claimer:
 
     def _hand_over(self, step: Step, rows: list[tuple[int, bytes]], token: int, asked: float, taken: _Taken) -> None:
         tasks, now = self._tasks or {}, time.monotonic()
-        claim = Claim(
-            token, self._name, self._context.clock, now + max(taken.waits, default=0), asked + self._options.lease
-        )
+        waits = dict(taken.verdict.waits)
+        for wait, (_, line) in zip(taken.waits, sorted(rows) if taken.waits else (), strict=True):
+            waits[id_of_line(line)] = max(wait, waits.get(id_of_line(line), 0))
+        received = now + max(waits.values(), default=0)
+        claim = Claim(token, self._name, self._context.clock, received, asked + self._options.lease)
         claim.size = sum([len(line) for _, line in rows])
         claim.limited_queue = step.head.queue if taken.allowance and taken.allowance.room is not None else None
         if step.is_suspect:
@@ -166,8 +181,8 @@ class Claimer:
         # In order, because a slot may take the first before the rest are added.
         records = [(turn, decode_record(line)) for turn, line in sorted(rows)]
         jobs = [(turn, RunningJob(record, tasks[record.task], claim)) for turn, record in records]
-        out_of_turn = self._state.gave_back_at > self._planned_after and not taken.waits
-        self._state.add(claim, jobs, [now + wait for wait in taken.waits], out_of_turn)
+        starts = {job_id: now + wait for job_id, wait in waits.items()}
+        self._state.add(claim, jobs, starts, out_of_turn=self._plan_lacks_given_back_jobs and not starts)
 
     def _on_idle(self) -> None:
         database, now = self._context.db, self._context.clock.micros()

@@ -6,11 +6,12 @@ behind an old snapshot make it dear. It then gets a fixed share of the time, and
 
 import time
 from collections import deque
+from collections.abc import Iterable
 
-from afterwork.context import Context
+from afterwork.archive.context import ArchiveContext
 from afterwork.model.ids import id_from_ago
 from afterwork.model.instants import SECOND
-from afterwork.store import claims
+from afterwork.queue.admission import admit_due
 from afterwork.store.heads import Head, HeadQueries, Reading
 from afterwork.worker.claim_plan import ClaimPlan
 
@@ -23,7 +24,7 @@ _FULL_POLL = 0.25
 
 
 class HeadReader:
-    def __init__(self, context: Context, queries: HeadQueries, plan: ClaimPlan, served: tuple[str, ...]) -> None:
+    def __init__(self, context: ArchiveContext, queries: HeadQueries, plan: ClaimPlan, served: tuple[str, ...]) -> None:
         self._context = context
         self._queries = queries
         self._plan = plan
@@ -50,14 +51,17 @@ class HeadReader:
         if self._plan.is_stale or self._is_affordable() or not self._read_newest(lead):
             self._read_all(with_suspects, lead)
         if self._due_at <= time.monotonic():
-            now = self._context.clock.micros()
-            promoted = self._context.db.write(lambda tx: claims.promote(tx, now))
-            self._due_at = time.monotonic() + (0 if promoted else _LOCKED_PAUSE)
-            if promoted and self._exact:
+            any_due, ready = admit_due(self._context)
+            self._due_at = time.monotonic() + (0 if any_due else _LOCKED_PAUSE)
+            if any_due and self._exact:
                 return self._read_all(with_suspects, lead)
-            for head in promoted:
-                if not self._served or head.queue in self._served:
-                    self._plan.offer(head.from_level_start())
+            self.note_ready(ready)
+
+    def note_ready(self, heads: Iterable[Head]) -> None:
+        """These jobs have become ready since the last reading, and may be too old for the next to find."""
+        for head in heads:
+            if not self._served or head.queue in self._served:
+                self._plan.offer(head.from_level_start())
 
     def look_again_by(self, at: float) -> None:
         self._look_by = at

@@ -92,6 +92,10 @@ class RunningJob:
         return as_uuid(self.record.parent_id) if self.record.parent_id else None
 
     @property
+    def batch_id(self) -> UUID | None:
+        return as_uuid(self.record.batch_id) if self.record.batch_id else None
+
+    @property
     def payload(self) -> Any:
         return msgspec.json.decode(self.record.payload)
 
@@ -107,7 +111,7 @@ class RunningJob:
 
     @property
     def must_run_alone(self) -> bool:
-        return bool(self.stored.unique_key or self.claim.limited_queue)
+        return bool(self.stored.unique_key or self.stored.limit_key or self.claim.limited_queue)
 
     def snapshot(self) -> Job:
         """The job as it was before this attempt."""

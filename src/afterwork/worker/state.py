@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from afterwork.queue.lifecycle import Release
+from afterwork.store.heads import Head
 from afterwork.worker.running_job import Claim, RunningJob
 
 # The most bytes of claimed records, and again of outcomes that wait to be written.
@@ -33,6 +34,7 @@ class WorkerState:
         self.suspect_token: int | None = None
         self.quick_finishes = 0
         self.freed: set[str] = set()  # queues with a concurrency limit, in which a job has ended
+        self.released: set[Head] = set()  # where the jobs are that this worker's outcomes have let start
         self.returning: set[tuple[int, str]] = set()  # given back, but not yet written
         self.gave_back_at = float("-inf")
         self.closing = False
@@ -53,7 +55,10 @@ class WorkerState:
         claimed = sum([claim.size for claim in list(self.claims.values())]) if spare else 0
         return max(claimed, self._bulky_bytes) > _MOST_BYTES
 
-    def add(self, claim: Claim, jobs: list[tuple[int, RunningJob]], starts: list[float], out_of_turn: bool) -> None:
+    def add(
+        self, claim: Claim, jobs: list[tuple[int, RunningJob]], starts: dict[str, float], out_of_turn: bool
+    ) -> None:
+        """`starts` has the times of the jobs that a rate paces."""
         claim.jobs.update({job.record.id: job for _, job in jobs})
         self.claims[claim.token] = claim
         if out_of_turn:
@@ -61,15 +66,16 @@ class WorkerState:
                 self.give_back(job)
             return
         entries = [(turn, arrival, job) for (turn, job), arrival in zip(jobs, self._arrivals, strict=False)]
-        if starts:
-            for paced in zip(starts, sorted(entries), strict=True):
-                heapq.heappush(self.paced, paced)
-        else:
-            for entry in entries:
+        for entry in entries:
+            if starts and (start := starts.get(entry[2].record.id)):
+                heapq.heappush(self.paced, (start, entry))
+            else:
                 heapq.heappush(self.waiting, entry)
         if self.closing:
             self.give_back_waiting()
-        (self.on_paced if starts else self.on_jobs)()
+        if starts:
+            self.on_paced()
+        self.on_jobs()
 
     def admit_paced(self, now: float) -> float:
         """Lets those start whose time has come, and returns the time of the next."""

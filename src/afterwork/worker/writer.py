@@ -7,16 +7,18 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from afterwork.context import Context
-from afterwork.model.errors import DatabaseError, RowRefused
+from afterwork.model.errors import DatabaseError, DatabaseTimeout, RowRefused
 from afterwork.model.instants import to_datetime
 from afterwork.model.record import NULL, Record
-from afterwork.queue.lifecycle import Release, end_claims
+from afterwork.queue.lifecycle import SHORT_LOCK_WAIT, Release, end_claims
 from afterwork.store import activity
 from afterwork.worker.state import WorkerState
 
 _LARGEST_BATCH = 2000
 _IDLE = 60.0
 _LOCKED_PAUSE = 0.05
+# In seconds, for jobs that have met a lock before.
+_NO_WAIT = 0.01
 
 
 class Writer:
@@ -24,7 +26,7 @@ class Writer:
         self._context = context
         self._state = state
         self._on_room = on_room
-        self._unwritten: list[Sequence[Release]] = []
+        self._unwritten: list[tuple[Sequence[Release], float]] = []  # each with how long it may wait for a lock
         self._locked: list[Release] = []
         self._tally = activity.Tally()
         self._tally_lock = threading.Lock()
@@ -35,17 +37,23 @@ class Writer:
             if not (outbox or self._locked):
                 return _IDLE
             fresh = [outbox.popleft() for _ in range(min(len(outbox), _LARGEST_BATCH))]
-            self._unwritten, self._locked = [batch for batch in (self._locked, fresh) if batch], []
+            batches = (self._locked, _NO_WAIT), (fresh, SHORT_LOCK_WAIT)
+            self._unwritten, self._locked = [(batch, wait) for batch, wait in batches if batch], []
             self._on_room()
         # A batch stays on the stack through an outage. Writing it twice is harmless: its tokens are spent.
         while self._unwritten:
-            batch = self._unwritten[-1]
+            batch, wait = self._unwritten[-1]
             try:
-                refused, locked = end_claims(self._context.db, batch)
+                refused, locked, released = end_claims(self._context.db, batch, wait)
             except RowRefused as error:
-                self._unwritten[-1:] = self._narrow_down(batch, error)
+                self._unwritten[-1:] = [(part, wait) for part in self._narrow_down(batch, error)]
+            except DatabaseTimeout:
+                parts = _by_links(batch)
+                self._locked += () if parts else batch
+                self._unwritten[-1:] = [(part, _NO_WAIT) for part in parts]
             else:
                 self._unwritten.pop()
+                self._state.released.update(released)
                 self._locked += locked
                 self._account(_without(batch, locked), refused)
         self._on_room()
@@ -101,6 +109,17 @@ class Writer:
             now += f", due {to_datetime(record.run_at):%F %T} UTC"
         what = f"attempt {attempt.number} {attempt.outcome.replace('_', ' ')}{how}; now {now}"
         self._context.log.note(level, "job", f"Job {record.id} ({record.task}): {what}.", record.id)
+
+
+def _by_links(batch: Sequence[Release]) -> list[list[Release]]:
+    """Halves a batch, if it can, so that a locked key, batch or dependent holds up only the jobs that need it."""
+    groups: dict[object, list[Release]] = {}
+    for release in batch:
+        groups.setdefault((release.record.limit_key, release.record.batch_id), []).append(release)
+    # Any job may have a dependent.
+    whole = [[release] for release in batch] if groups.keys() == {(None, None)} else [*groups.values()]
+    halves = (whole[: len(whole) // 2], whole[len(whole) // 2 :]) if len(whole) > 1 else ()
+    return [[release for group in half for release in group] for half in halves]
 
 
 def _without(batch: Sequence[Release], others: Sequence[Release]) -> Sequence[Release]:

@@ -1,6 +1,6 @@
 """Takes a segment that lies in a tier into the catalog. Of two copies of a job, the one that got further is kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import Conflict, SegmentMissing
 from afterwork.model.job import LOCAL
 from afterwork.model.ledger import listed, new_salt
-from afterwork.model.record import decode_record, lines_of
+from afterwork.model.record import Record, decode_record, lines_of
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, jobs, journal, ledger, meta
@@ -24,13 +24,21 @@ from afterwork.store.transaction import Tx
 _T = TypeVar("_T")
 _RETRIES = 10
 
+# Tells the batches, dependents and keys of some jobs how these really ended.
+Correct = Callable[[Tx, Sequence[tuple[Record, str]], int], None]
+
 
 class _JobsChanged(Conflict):
     pass
 
 
 def adopt(
-    context: ArchiveContext, header: Segment, state: CaughtUp, operation: Operation, result: ReconcileResult
+    context: ArchiveContext,
+    header: Segment,
+    state: CaughtUp,
+    operation: Operation,
+    result: ReconcileResult,
+    correct: Correct,
 ) -> bool:
     """Returns whether every job of the segment was taken."""
     digest = state.replay.digests.get(header.id)
@@ -53,6 +61,9 @@ def adopt(
         ]
         older = [existing[job_id] for job_id in kept if job_id in existing]
         take_out(tx, older)
+        was = {hit.record.id: hit.record for hit in older}
+        ended = [(was[hit.record.id], hit.record.status) for hit in found if hit.record.id in was]
+        correct(tx, [(record, status) for record, status in ended if record.status != status], operation.at)
         if kept:
             removed = tuple(sorted(set(ids).difference(kept)))
             entered = replace(header, jobs=len(kept), removed=removed, salt=header.salt or new_salt())

@@ -7,7 +7,7 @@ from itertools import islice
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
-from afterwork.archive.integrity.adopt import adopt, take_out, was_erased, write_steadily
+from afterwork.archive.integrity.adopt import Correct, adopt, take_out, was_erased, write_steadily
 from afterwork.archive.integrity.catch_up import CaughtUp, LedgerBroken, catch_up
 from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.integrity.takeover import choose_source
@@ -18,7 +18,7 @@ from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.ledger_copy import LedgerCopy
 from afterwork.model.errors import OutOfStep, SegmentDamaged, SegmentMissing, UnsupportedFormat
 from afterwork.model.ids import id_fingerprints, split_fingerprints
-from afterwork.model.record import redact
+from afterwork.model.record import DELETED, redact
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
 from afterwork.model.text import counted
@@ -31,9 +31,9 @@ _BATCH = 500
 
 
 class Reconciliation:
-    def __init__(self, context: ArchiveContext, by: str) -> None:
+    def __init__(self, context: ArchiveContext, by: str, correct: Correct) -> None:
         context.db.require_queue("reconcile")
-        self._context = context
+        self._context, self._correct = context, correct
         self._operation = Operation("reconcile", by, context.db.now())
         self._result = ReconcileResult()
         self._state = CaughtUp()
@@ -101,7 +101,7 @@ class Reconciliation:
         adopted = set()
         for header in headers:
             try:
-                if not adopt(self._context, header, self._state, self._operation, self._result):
+                if not adopt(self._context, header, self._state, self._operation, self._result, self._correct):
                     stale.add((header.tier, header.object))
                 adopted.add(header.id)
             except (SegmentDamaged, UnsupportedFormat) as error:
@@ -164,6 +164,7 @@ class Reconciliation:
             back = [hit for hit in get_jobs(context, ids, lambda *_: None).values() if was_erased(hit, state)]
             blanked = [hit for hit in back if hit.record.finished_at and not state.replay.erased[hit.record.id]]
             take_out(tx, back)
+            self._correct(tx, [(hit.record, DELETED) for hit in back if not hit.record.finished_at], erasing.at)
             removal.put_back(tx, [(hit, redact(hit.record)) for hit in blanked], context.archival)
             for operation, jobs in ((erasing, len(back) - len(blanked)), (redacting, len(blanked))):
                 if jobs:

@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -96,13 +96,17 @@ class Dialect(ABC):
         cursor.execute(compiled.sql, {**compiled.defaults, **params})
         return cursor.fetchall()  # type: ignore[no-any-return]
 
-    def change(self, session: Session, compiled: Compiled, params: Params) -> None:
-        """Like `fetch`, for a statement that returns no rows."""
-        session.driver.cursor().execute(compiled.sql, {**compiled.defaults, **params})
+    def change(self, session: Session, compiled: Compiled, params: Params) -> Any:
+        """Like `fetch`, for any statement. It returns the cursor."""
+        cursor = session.driver.cursor()
+        cursor.execute(compiled.sql, {**compiled.defaults, **params})
+        return cursor
 
-    def delete(self, session: Session, table: Table, ids: list[str], token: int | None) -> int:
-        statement = sqlalchemy.delete(table).where(self.among(table.c.id, ids))
-        return session.execute(statement if token is None else statement.where(table.c.claim_token == token)).rowcount
+    def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
+        return self.among_listed(column, None, self.id_list(ids))
+
+    def delete(self, session: Session, table: Table, ids: list[str], only: Mapping[str, int | None]) -> int:
+        return session.execute(sqlalchemy.delete(table).where(self.among(table.c.id, ids)).filter_by(**only)).rowcount
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         """An INSERT that, on meeting a key, replaces or adds to these columns; with none it does nothing."""
@@ -194,7 +198,12 @@ class Dialect(ABC):
         """
 
     @abstractmethod
-    def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]: ...
+    def id_list(self, ids: list[str]) -> object:
+        """Many ids as the value of one parameter."""
+
+    @abstractmethod
+    def among_listed(self, column: Column[Any], name: str | None, value: object = None) -> ColumnElement[bool]:
+        """Whether the column is in a parameter whose value `id_list` makes."""
 
     @abstractmethod
     def insert(

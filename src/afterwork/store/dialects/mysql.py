@@ -1,6 +1,6 @@
 """MySQL 8 and MariaDB, through PyMySQL."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -155,24 +155,28 @@ class MySQL(Dialect):
             rows = read_bounded(session, self.among, table, self.fetch(session, compiled, params))
             ids = [id_of_line(record) for _, record in rows]
             if ids and change is None:
-                self.delete(session, table, ids, None)
+                self.delete(session, table, ids, {})
             elif ids:
                 session.execute(self.by_id(sa.update(table)).where(self.among(table.c.id, ids)).values(change), params)
             return rows
 
         return take
 
-    def delete(self, session: Session, table: Table, ids: list[str], token: int | None) -> int:
+    def delete(self, session: Session, table: Table, ids: list[str], only: Mapping[str, int | None]) -> int:
         # A join, because for `IN` with much of a table MariaDB scans it despite any hint, and waits for every open
         # transaction that has added a row.
-        listed, fence = '","'.join(ids), "" if token is None else f" AND claim_token = {token:d}"
+        listed = '","'.join(ids)
+        fence = "".join(f" AND {name} <=> {'NULL' if value is None else int(value)}" for name, value in only.items())
         rows = f"""JSON_TABLE('["{listed}"]', '$[*]' COLUMNS ({_ID_COLUMN})) AS listed"""
         sql = f"DELETE t FROM {rows} STRAIGHT_JOIN {table.name} t FORCE INDEX (PRIMARY) WHERE t.id = listed.id{fence}"
         return session.driver.query(sql)  # type: ignore[no-any-return]
 
-    def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
+    def id_list(self, ids: list[str]) -> object:
         # The driver writes a tuple out as a list, far faster than one parameter for each id.
-        return column.bool_op("IN")(sa.bindparam(None, tuple(ids) or (None,), sa.types.NullType()))
+        return tuple(ids) or (None,)
+
+    def among_listed(self, column: Column[Any], name: str | None, value: object = None) -> ColumnElement[bool]:
+        return column.bool_op("IN")(sa.bindparam(name, value, sa.types.NullType()))
 
     def listed_names(self, names: Sequence[str]) -> Names:
         params = {"queue_names": msgspec.json.encode(names).decode()}

@@ -167,8 +167,8 @@ class Postgres(Dialect):
         cursor = session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True, binary=True)
         return cursor.fetchall()  # type: ignore[no-any-return]
 
-    def change(self, session: Session, compiled: Compiled, params: Params) -> None:
-        session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True)
+    def change(self, session: Session, compiled: Compiled, params: Params) -> Any:
+        return session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True)
 
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]
@@ -180,9 +180,11 @@ class Postgres(Dialect):
         compiled = self.compile(taken)
         return lambda session, params: self.fetch(session, compiled, params)  # type: ignore[return-value]
 
-    def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
-        listed = sa.literal("{" + ",".join(ids) + "}", sa.Text)
-        return column == func.any(sa.cast(listed, postgresql.ARRAY(postgresql.UUID)))
+    def id_list(self, ids: list[str]) -> object:
+        return "{" + ",".join(ids) + "}"
+
+    def among_listed(self, column: Column[Any], name: str | None, value: object = None) -> ColumnElement[bool]:
+        return column == func.any(sa.cast(sa.bindparam(name, value, sa.Text), postgresql.ARRAY(postgresql.UUID)))
 
     def listed_names(self, names: Sequence[str]) -> Names:
         listed = func.unnest(sa.literal(list(names), postgresql.ARRAY(sa.Text)))

@@ -188,8 +188,11 @@ class SQLite(Dialect):
         escaped = re.sub(r"[*?[]", r"[\g<0>]", needle.decode().lstrip('*?["')[:200])
         return sa.cast(record, sa.Text).bool_op("GLOB")(f"*{escaped}*")
 
-    def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
-        return column.in_(select(func.json_each(msgspec.json.encode(ids).decode()).table_valued("value")))
+    def id_list(self, ids: list[str]) -> object:
+        return msgspec.json.encode(ids).decode()
+
+    def among_listed(self, column: Column[Any], name: str | None, value: object = None) -> ColumnElement[bool]:
+        return column.in_(select(func.json_each(sa.bindparam(name, value, sa.String)).table_valued("value")))
 
     def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         # Many rows to a statement, because each statement hands the interpreter's lock to other threads.

@@ -19,6 +19,7 @@ _ADDED = (
     ("jobs", "interrupted_at", "BIGINT"),
     ("jobs", "waits_for", "VARCHAR(32)"),
     ("jobs", "key_unchecked", "SMALLINT"),
+    ("jobs", "awaited", "SMALLINT"),
     ("queues", "configured_concurrency", "INTEGER"),
     ("queues", "configured_rate", "VARCHAR(32)"),
     ("schedules", "fired_at", "BIGINT"),
@@ -76,6 +77,25 @@ _PLAN_TABLES = {
     "request_keys": ("id", "id:id made:id expires_at:bigint"),
 }
 
+_WAITING_TABLES = {
+    "dependencies": ("id", "id:id job_id:id target_id:id outcome:word?"),
+    "batches": (
+        "id",
+        "id:id name:name created_at:bigint total:bigint completed:bigint failed:bigint cancelled_at:bigint? "
+        "finished_at:bigint? outcome:word? last_job_id:id?",
+    ),
+    "batch_additions": ("id", "id:id batch_id:id jobs:bigint"),
+    "limit_keys": ("id", "id:id name:text? lanes:text? next_start:bigint? due_at:bigint?"),
+    "key_places": ("id", "id:id key_id:id lane:id place:bigint"),
+}
+_WAITING_INDEXES = {
+    "dependencies_job": "dependencies (job_id)",
+    "dependencies_target": "dependencies (target_id)",
+    "batch_additions_batch": "batch_additions (batch_id)",
+    "limit_keys_due": "limit_keys (due_at)",
+    "key_places_lane": "key_places (lane, place, id)",
+}
+
 
 def apply(dialect: Dialect, role: str) -> Plan[None]:
     for table, old, new in _RENAMED:
@@ -90,6 +110,7 @@ def apply(dialect: Dialect, role: str) -> Plan[None]:
         yield text(statement), None
     yield from _add_tables(dialect, _PLAN_TABLES)
     yield from _add_ledger(dialect)
+    yield from _add_waiting(dialect)
 
 
 def _add_ledger(dialect: Dialect) -> Plan[None]:
@@ -103,6 +124,13 @@ def _add_ledger(dialect: Dialect) -> Plan[None]:
         yield text("CREATE INDEX afterwork_receipts_hour ON afterwork_receipts (source, hour)"), None
     if not (yield text("SELECT 1 FROM afterwork_meta WHERE name = 'ledger'"), None):
         yield text("INSERT INTO afterwork_meta VALUES ('ledger', '')"), None
+
+
+def _add_waiting(dialect: Dialect) -> Plan[None]:
+    yield from _add_tables(dialect, _WAITING_TABLES)
+    for name, index in _WAITING_INDEXES.items():
+        if not (yield dialect.find_index(f"afterwork_{name}"), None):
+            yield text(f"CREATE INDEX afterwork_{name} ON afterwork_{index}"), None
 
 
 def _add_tables(dialect: Dialect, tables: dict[str, tuple[str, str]]) -> Plan[None]:

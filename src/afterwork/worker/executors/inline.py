@@ -10,14 +10,18 @@ from typing import Any
 from afterwork.model.instants import DAY
 from afterwork.model.job import Job, Outcome
 from afterwork.model.record import decode_record
+from afterwork.queue.admission import admit_due
+from afterwork.queue.key_limits import sweep_keys
 from afterwork.queue.lifecycle import Release, end_claims
-from afterwork.store import claims, heads, schedules
+from afterwork.store import heads, schedules
 from afterwork.store.claims import ClaimQuery, Terms
-from afterwork.store.heads import HeadQueries
+from afterwork.store.heads import Head, HeadQueries
 from afterwork.store.jobs import LAST_TURN
+from afterwork.store.transaction import Tx
 from afterwork.worker.attempts import Attempts, Ending
 from afterwork.worker.parts import Parts
 from afterwork.worker.running_job import Claim, RunningJob, capture_logs
+from afterwork.worker.screening import Screening
 
 _NAME = "inline"
 
@@ -29,18 +33,26 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
     tasks = parts.runnable
     queries = HeadQueries(database.dialect, [queue] if queue else [], list(tasks), context.keyring.ids)
     query = ClaimQuery(database.dialect, queries.runnable)
+    screening = Screening(tasks, context.clock, lead=0)
+
+    def claim(head: Head, terms: Terms, tx: Tx) -> list[tuple[int, bytes]]:
+        rows = query.claim(tx, head, LAST_TURN, 1, terms)
+        return [] if screening.screen(tx, rows).put_aside else rows
+
     capture_logs()
     parts.scheduler.store_declared()
     parts.ticks.fire_due()
     ran: list[Job] = []
     while True:
+        while admit_due(context)[0]:
+            pass
+        sweep_keys(database)
         now, token = context.clock.micros(), secrets.randbits(63)
-        database.write(lambda tx: claims.promote(tx, now))  # noqa: B023
         reading = database.probe(lambda tx: queries.read_all(tx, True, context.clock.offset))
         if not (found := [*reading.full, *(head for head, _ in reading.heads)]):
             return ran
         terms = Terms(token, _NAME, now, context.clock.offset + DAY)
-        for _, line in database.write(partial(query.claim, head=min(found), last=LAST_TURN, limit=1, terms=terms)):
+        for _, line in database.write(partial(claim, min(found), terms)):
             record = decode_record(line)
             job = RunningJob(record, tasks[record.task], Claim(token, _NAME, context.clock))
             job.record = context.keyring.decrypt(record)

@@ -1,0 +1,114 @@
+"""`with app.batch(...)`: collects jobs, and adds them in one transaction when the block ends."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+from uuid import UUID
+
+from msgspec.structs import replace
+
+from afterwork.model.errors import Conflict, InvalidInput
+from afterwork.model.ids import as_uuid, new_id
+from afterwork.model.record import Record
+from afterwork.model.text import check_name
+from afterwork.store.batches import BatchRow
+from afterwork.store.dependencies import Target
+from afterwork.store.waits import waits_of
+
+if TYPE_CHECKING:
+    from afterwork.queue.enqueue import Enqueuer
+
+
+class BatchBlock:
+    """It takes its members, and whatever waits for it or for them. If the block raises, none of these is added."""
+
+    def __init__(self, enqueuer: "Enqueuer", name: str, connection: Any) -> None:
+        self.name = check_name(name, "A batch name")
+        self._enqueuer, self._connection = enqueuer, connection
+        self._batches: list[BatchRow] = []  # its own, and those of inner blocks that wait for it
+        self._records: list[Record] = []
+        self._holders: dict[str, Record] = {}  # by unique key
+        self._contents: dict[str, Target] = {}
+        self._after_it: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.name}>"
+
+    @property
+    def id(self) -> UUID:
+        if not self._batches:
+            raise Conflict(f"Batch {self.name!r} has not begun; use it in a `with` block.")
+        return as_uuid(self._batches[0].id)
+
+    def __enter__(self) -> Self:
+        self._enqueuer.write(list, self._connection)  # reads the clock, and refuses a wrong connection at once
+        return self._begin()
+
+    async def __aenter__(self) -> Self:
+        await self._enqueuer.awrite(list, self._connection)
+        return self._begin()
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        records = self._end(failed=kind is not None)
+        if records is not None:
+            self._enqueuer.write(lambda: records, self._connection, self._batches)
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        records = self._end(failed=kind is not None)
+        if records is not None:
+            await self._enqueuer.awrite(lambda: records, self._connection, self._batches)
+
+    def holds_any(self, ids: Iterable[str]) -> bool:
+        return any(one in self._contents for one in ids)
+
+    def collect(self, records: Sequence[Record], connection: Any) -> list[Record]:
+        """Returns what will be stored for each: itself, or the job of this block that has its unique key."""
+        if connection is not None and connection is not self._connection:
+            raise InvalidInput(f"Batch {self.name!r} adds its jobs itself; give the connection to app.batch().")
+        own_id = self._batches[0].id
+        for record in records:
+            if record.batch_id == own_id and self._after_it.intersection(record.depends_on):
+                raise InvalidInput(f"A member of batch {self.name!r} cannot wait for a job that waits for that batch.")
+            if (holder := self._holders.get(record.unique_key or "")) and holder.batch_id != record.batch_id:
+                raise Conflict(f"Job {holder.id} has the unique key {record.unique_key!r}, but another batch or none.")
+        return [*map(self._collect_one, records)]
+
+    def _collect_one(self, record: Record) -> Record:
+        if record.unique_key and (holder := self._holders.setdefault(record.unique_key, record)) is not record:
+            return holder
+        self._records.append(record)
+        self._contents[record.id] = _JOB
+        if not (record.depends_on or record.needs_approval):
+            return record
+        self._after_it.update([record.id] if self._after_it.intersection(record.depends_on) else [])
+        targets = {one: self._contents[one] for one in record.depends_on if one in self._contents}
+        return replace(record, waiting_for=waits_of(record, targets))
+
+    def _begin(self) -> Self:
+        if self._batches:
+            raise Conflict(f"Batch {self.name!r} has been used; call app.batch() again.")
+        batch = BatchRow(new_id(), self.name, self._enqueuer.context.clock.micros())
+        self._take_batches([batch])
+        self._after_it.add(batch.id)
+        self._enqueuer.open_blocks[batch.id] = self
+        return self
+
+    def _end(self, failed: bool) -> list[Record] | None:
+        """Returns the jobs to add, unless they wait for a block that is still open, which then takes them all."""
+        del self._enqueuer.open_blocks[self._batches[0].id]
+        records, self._records, self._holders, self._contents = self._records, [], {}, {}
+        if failed:
+            return None
+        if outer := self._enqueuer.block_with({target for record in records for target in record.depends_on}):
+            outer.collect(records, self._connection)
+            outer._take_batches(self._batches)
+            if any(outer._after_it.intersection(record.depends_on) for record in records):
+                outer._after_it.update(batch.id for batch in self._batches)
+            return None
+        return records
+
+    def _take_batches(self, batches: Sequence[BatchRow]) -> None:
+        self._batches += batches
+        self._contents |= dict.fromkeys([batch.id for batch in batches], _BATCH)
+
+
+_JOB, _BATCH = Target(None), Target(None, is_batch=True)

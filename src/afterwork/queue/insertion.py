@@ -1,0 +1,178 @@
+"""The statements that add jobs, with the rows that say what they wait for. They run on any connection."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import astuple, replace
+from sqlalchemy import Table
+
+from afterwork.archive.context import ArchiveContext
+from afterwork.archive.query.get import get_jobs
+from afterwork.model.errors import Conflict, JobNotFound
+from afterwork.model.ids import new_id
+from afterwork.model.record import Record
+from afterwork.queue import debounce
+from afterwork.store import batches, dependencies, jobs, limit_keys, parked, tables, unique_keys
+from afterwork.store.batches import BatchRow
+from afterwork.store.dependencies import Edge, Target
+from afterwork.store.session import Plan, insert_plan
+from afterwork.store.tables import State
+from afterwork.store.transaction import Tx
+from afterwork.store.waits import waits_of
+
+_ROWS_AT_ONCE = 1000
+_UNFINISHED = Target(None)
+
+
+def is_plain(record: Record) -> bool:
+    """Whether one row is all that the job needs."""
+    return not (record.limit_key or record.batch_id or record.debounce or _may_wait(record))
+
+
+class Insertion:
+    """For one transaction: ours, or without `tx` the caller's. `now` is given for jobs that run again."""
+
+    def __init__(self, context: ArchiveContext, tx: Tx | None, now: int | None = None) -> None:
+        self._context, self._tx, self._now = context, tx, now
+        self._dialect, self._ours = context.db.dialect, None if tx else context.db
+        self._targets: dict[str, Target] = {}
+        self._waiting: list[Record] = []
+        self._placed: list[Record] = []  # in their keys
+        self._announced: set[str] = set()  # lanes
+
+    def add(self, records: Sequence[Record], new_batches: Sequence[BatchRow] = ()) -> Plan[Sequence[Record]]:
+        """Returns what is stored for each: the new record, or the one that holds its unique key."""
+        yield from self._find_targets(records, new_batches)
+        joined = {record.batch_id for record in records if record.batch_id} - {batch.id for batch in new_batches}
+        for batch_id in (yield from batches.cancelled_plan(self._dialect, joined)) if joined else ():
+            raise Conflict(f"Batch {batch_id} was cancelled, so it takes no more jobs.")
+        holders = yield from self._add_unique([one for one in records if one.unique_key and not one.debounce])
+        yield from self._refuse_outside_holders(records, holders, bool(new_batches))
+        # In key order, so that two callers cannot deadlock.
+        for record in sorted([one for one in records if one.debounce], key=lambda one: one.unique_key or ""):
+            stored, is_new = yield from debounce.meet_plan(self._context, record, self._ours)
+            holders[record.id] = (yield from self._add_unique([stored])).get(stored.id, stored) if is_new else stored
+        yield from self.stream([record for record in records if not record.unique_key])
+        yield from self._count([one for one in records if one.batch_id and one.id not in holders], new_batches)
+        return [
+            self._as_stored(holders.get(one.id, one), one) if one.id in holders or _may_wait(one) else one
+            for one in records
+        ]
+
+    def revive(self, records: Sequence[Record]) -> Plan[bool]:
+        """Returns whether every unique key was free. A job that never started waits again for what it waited for."""
+        holders = yield from self._add_unique([record for record in records if record.unique_key])
+        yield from self.stream([record for record in records if not record.unique_key])
+        return not holders
+
+    def stream(self, records: Iterable[Record]) -> Plan[None]:
+        """Adds jobs without unique keys as they are made, so that the database works meanwhile."""
+        if records:
+            yield from self._insert(tables.jobs, jobs.COLUMNS, self._rows(records))
+        yield from self._link()
+
+    def _find_targets(self, records: Sequence[Record], new_batches: Sequence[BatchRow]) -> Plan[None]:
+        if not (wanted := {target for record in records for target in record.depends_on}):
+            return
+        found = dict.fromkeys(wanted.intersection([record.id for record in records]), _UNFINISHED)
+        found |= {batch.id: Target(None, is_batch=True) for batch in new_batches}
+        found |= yield from dependencies.find_plan(self._dialect, wanted - found.keys())
+        if self._ours and (unseen := wanted - found.keys()):  # the caller's snapshot may be old
+            found |= self._ours.read(lambda tx: tx.run(dependencies.find_plan(tx.dialect, unseen)))
+        if elsewhere := sorted(wanted - found.keys()):
+            for job_id, (record, *_) in get_jobs(self._context, elsewhere).items():
+                found[job_id] = Target(record.status if record.finished_at else None)
+        for unknown in sorted(wanted - found.keys()):
+            raise JobNotFound(f"There is no job or batch {unknown} to wait for, so nothing was enqueued.")
+        self._targets = found
+
+    def _add_unique(self, records: Sequence[Record]) -> Plan[dict[str, Record]]:
+        """Returns the holder of each key that was met, by the id of the job that was left out."""
+        holders: dict[str, Record] = {}
+        for start in range(0, len(records), _ROWS_AT_ONCE):
+            some = self._rows(records[start : start + _ROWS_AT_ONCE], start)
+            rows = [dict(zip(jobs.COLUMNS, row, strict=True)) for row in some]
+            found = yield from unique_keys.add_plan(self._dialect, rows, self._ours)
+            holders |= {row["id"]: holder for row in rows if (holder := found[row["unique_key"]]).id != row["id"]}
+        for added in (self._waiting, self._placed):
+            added[:] = [record for record in added if record.id not in holders]
+        return holders
+
+    def _refuse_outside_holders(
+        self, records: Sequence[Record], holders: dict[str, Record], in_block: bool
+    ) -> Plan[None]:
+        """A batch that left such a job out could finish before that work is done."""
+        for record in [record for record in records if record.id in holders] if holders else ():
+            if in_block or record.batch_id not in (None, holders[record.id].batch_id):
+                if self._ours:  # the caller may yet commit
+                    yield from jobs.remove_plan([one.id for one in records if one.unique_key and one.id not in holders])
+                raise Conflict(
+                    f"Job {holders[record.id].id}, which is not in the batch, holds the unique key "
+                    f"{record.unique_key!r}, so nothing was enqueued."
+                )
+
+    def _rows(self, records: Iterable[Record], start: int = 0) -> Iterator[jobs.Row]:
+        to_row, revived_at = jobs.to_row, self._now
+        for place, record in enumerate(records, start):
+            now = revived_at or record.created_at
+            row = to_row(record, now, place)
+            if record.limit_key or record.depends_on or record.needs_approval or record.starts_when == "failed":
+                row = self._park(record, row, now)
+            yield row
+
+    def _park(self, record: Record, row: jobs.Row, now: int) -> jobs.Row:
+        if not record.attempts and (self._unmet(record) or record.lacks_approval or record.starts_when == "failed"):
+            self._waiting.append(record)
+            self._placed += [record] if record.ordered else []
+            return parked.park(row, State.WAITING, now)
+        if not record.limit_key:
+            return row
+        self._placed.append(record)
+        # One job announces its whole lane, unless its unique key may yet keep it out.
+        if (lane := limit_keys.lane_of(record)) in self._announced:
+            return parked.park(row, State.BLOCKED, None)
+        self._announced.update(() if record.unique_key else [lane])
+        return parked.park(row, State.BLOCKED, now)
+
+    def _link(self) -> Plan[None]:
+        edges = [
+            Edge(new_id(), record.id, target_id, target.outcome)
+            for record in self._waiting
+            for target_id, target in self._unmet(record).items()
+        ]
+        if edges:
+            yield from self._insert(tables.dependencies, Edge._fields, edges)
+        if self._placed:
+            ordered = any(record.ordered for record in self._placed)
+            now = (yield from limit_keys.next_place_plan(self._dialect, self._context.clock)) if ordered else 0
+            places = [
+                limit_keys.place_row(one, now if one.ordered else one.run_at or one.created_at) for one in self._placed
+            ]
+            yield from self._insert(tables.key_places, limit_keys.PLACE_COLUMNS, places)
+
+    def _count(self, members: Sequence[Record], new_batches: Sequence[BatchRow]) -> Plan[None]:
+        totals = Counter([record.batch_id for record in members])
+        if rows := [replace(batch, total=totals.pop(batch.id, 0)) for batch in new_batches]:
+            for row in rows:
+                row.conclude(row.created_at)
+            yield from self._insert(tables.batches, batches.COLUMNS, [*map(astuple, rows)])
+        if additions := [(new_id(), batch_id, added) for batch_id, added in totals.items()]:
+            yield from self._insert(tables.batch_additions, ("id", "batch_id", "jobs"), additions)
+
+    def _unmet(self, record: Record) -> dict[str, Target]:
+        targets = {target_id: self._targets.get(target_id, _UNFINISHED) for target_id in record.depends_on}
+        return {target_id: target for target_id, target in targets.items() if target.outcome != "completed"}
+
+    def _as_stored(self, stored: Record, given: Record) -> Record:
+        return replace(stored, waiting_for=waits_of(stored, self._unmet(stored))) if stored.id == given.id else stored
+
+    def _insert(self, table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Plan[None]:
+        if self._tx:
+            self._tx.insert(table, columns, rows)
+        else:
+            yield from insert_plan(table, columns, rows)
+
+
+def _may_wait(record: Record) -> bool:
+    return bool(record.depends_on or record.needs_approval or record.starts_when == "failed")

@@ -1,0 +1,105 @@
+"""Each batch's counters.
+
+A running member adds to the total with a row in `batch_additions`, so that its open transaction holds up no other.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy import select
+
+from afterwork.store.dialects.base import Dialect
+from afterwork.store.session import Plan
+from afterwork.store.statements import Statement
+from afterwork.store.tables import additions_by_batch, batch_additions, batches
+from afterwork.store.transaction import Tx
+
+
+class BatchRow(Struct):
+    id: str
+    name: str
+    created_at: int
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    cancelled_at: int | None = None
+    finished_at: int | None = None
+    outcome: str | None = None
+    last_job_id: str | None = None  # a member that has ended; while that is kept, so is the batch
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - self.completed - self.failed
+
+    def conclude(self, now: int) -> None:
+        """Finishes the batch or opens it again, as its counters say."""
+        if self.unfinished > 0:
+            self.finished_at = self.outcome = None
+        else:
+            self.finished_at = now
+            self.outcome = "cancelled" if self.cancelled_at else "failed" if self.failed else "completed"
+
+
+COLUMNS = BatchRow.__struct_fields__
+
+
+def lock(tx: Tx, ids: Iterable[str]) -> list[BatchRow]:
+    return [BatchRow(*row) for row in _lock(tx, ids)]
+
+
+def save(tx: Tx, rows: Sequence[BatchRow]) -> None:
+    if rows:
+        tx.execute(tx.dialect.upsert(batches, replace=COLUMNS[3:]), [*map(asdict, rows)])
+
+
+def take_additions(tx: Tx, rows: Sequence[BatchRow]) -> None:
+    """Brings the totals of locked batches up to date."""
+    tx.delete(batch_additions, _count_additions(tx, rows))
+
+
+def existing(tx: Tx, ids: Iterable[str]) -> set[str]:
+    return set(tx.column(select(batches.c.id).where(tx.among(batches.c.id, ids))))
+
+
+def cancelled_plan(dialect: Dialect, ids: Iterable[str]) -> Plan[list[str]]:
+    rows = yield select(batches.c.id, batches.c.cancelled_at).where(dialect.among(batches.c.id, list(ids))), None
+    return [str(batch_id) for batch_id, at in rows if at]
+
+
+def get(tx: Tx, batch_id: str) -> BatchRow | None:
+    return next(iter(_read(tx, select(batches).where(batches.c.id == batch_id))), None)
+
+
+def newest(tx: Tx, limit: int, before: str | None) -> list[BatchRow]:
+    query = select(batches).order_by(batches.c.id.desc()).limit(limit)
+    return _read(tx, query.where(batches.c.id < before) if before else query)
+
+
+def _read(tx: Tx, query: Any) -> list[BatchRow]:
+    rows = [BatchRow(*row) for row in tx.rows(query)]
+    _count_additions(tx, rows)
+    return rows
+
+
+def _count_additions(tx: Tx, rows: Sequence[BatchRow]) -> list[str]:
+    additions, added = _additions(tx, [row.id for row in rows]), Counter[str]()
+    for _, batch_id, jobs in additions:
+        added[batch_id] += jobs
+    for row in rows:
+        row.total += added[row.id]
+    return [addition_id for addition_id, _, _ in additions]
+
+
+@Statement
+def _lock(dialect: Dialect) -> Any:
+    query = select(batches).where(dialect.among_listed(batches.c.id, "ids"))
+    return dialect.by_id(query).order_by(batches.c.id).with_for_update()
+
+
+@Statement
+def _additions(dialect: Dialect) -> Any:
+    query = select(batch_additions).where(dialect.among_listed(batch_additions.c.batch_id, "ids"))
+    return dialect.using(query, additions_by_batch)

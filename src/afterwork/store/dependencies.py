@@ -1,0 +1,99 @@
+"""What jobs wait for: one row for each job or batch, until that has completed or the job is released.
+
+A job's rows are changed under that job's lock, so two of its targets that end at once cannot miss each other.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import bindparam, literal, null, select, union_all, update
+
+from afterwork.store.dialects.base import Dialect
+from afterwork.store.session import Plan
+from afterwork.store.statements import Statement
+from afterwork.store.tables import (
+    WORD,
+    batches,
+    dependencies,
+    dependencies_by_job,
+    dependencies_by_target,
+    finished,
+    jobs,
+)
+from afterwork.store.transaction import Tx
+
+
+class Edge(NamedTuple):
+    id: str
+    job_id: str
+    target_id: str
+    outcome: str | None  # None while the target is unfinished
+
+
+class Target(NamedTuple):
+    outcome: str | None
+    is_batch: bool = False
+
+
+def find_plan(dialect: Dialect, ids: Collection[str]) -> Plan[dict[str, Target]]:
+    """The batches and live jobs among these. One statement, so that a job that ends meanwhile is still seen."""
+    places = (finished, finished.c.status), (batches, batches.c.outcome), (jobs, null())
+    queries = [
+        select(table.c.id, outcome, literal(int(table is batches))).where(dialect.among(table.c.id, list(ids)))
+        for table, outcome in places
+    ]
+    rows = (yield union_all(*queries), None) if ids else ()
+    return {str(found): Target(outcome, bool(is_batch)) for found, outcome, is_batch in rows}
+
+
+def lock_ended(tx: Tx, ids: Collection[str]) -> dict[str, str | None]:
+    """The outcomes of finished jobs and of batches, which then cannot change. It passes over locked ones."""
+    return dict([*_lock_finished(tx, ids), *_lock_batches(tx, ids)])
+
+
+def of_jobs(tx: Tx, job_ids: Iterable[str]) -> list[Edge]:
+    return [Edge(*row) for row in _of_jobs(tx, job_ids)]
+
+
+def on_targets(tx: Tx, target_ids: Iterable[str]) -> list[Edge]:
+    return [Edge(*row) for row in _on_targets(tx, target_ids)]
+
+
+def set_outcomes(tx: Tx, edges: Sequence[Edge]) -> None:
+    """Stores each edge's outcome. A target that has completed needs no row."""
+    for outcome in {edge.outcome for edge in edges}:
+        ids = [edge.id for edge in edges if edge.outcome == outcome]
+        tx.delete(dependencies, ids) if outcome == "completed" else _set_outcome(tx, ids, ended_as=outcome)
+
+
+def remove(tx: Tx, edges: Iterable[Edge]) -> None:
+    tx.delete(dependencies, [edge.id for edge in edges])
+
+
+@Statement
+def _of_jobs(dialect: Dialect) -> Any:
+    query = select(dependencies).where(dialect.among_listed(dependencies.c.job_id, "ids"))
+    return dialect.using(query, dependencies_by_job)
+
+
+@Statement
+def _on_targets(dialect: Dialect) -> Any:
+    query = select(dependencies).where(dialect.among_listed(dependencies.c.target_id, "ids"))
+    return dialect.using(query, dependencies_by_target)
+
+
+@Statement
+def _set_outcome(dialect: Dialect) -> Any:
+    statement = dialect.by_id(update(dependencies)).where(dialect.among_listed(dependencies.c.id, "ids"))
+    return statement.values(outcome=bindparam("ended_as", type_=WORD))
+
+
+def _locking(outcome: Any) -> Statement:
+    def build(dialect: Dialect) -> Any:
+        query = select(outcome.table.c.id, outcome).where(dialect.among_listed(outcome.table.c.id, "ids"))
+        return dialect.by_id(query).with_for_update(skip_locked=True)
+
+    return Statement(build)
+
+
+_lock_finished, _lock_batches = _locking(finished.c.status), _locking(batches.c.outcome)
