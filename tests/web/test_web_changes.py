@@ -75,6 +75,7 @@ def test_with_a_tier_down_everything_says_what_it_could_not_reach(make_app, url)
     assert live in search.text and "2 archived jobs could not be searched. Tier t1" in search.text
     assert actions_on(search, "/erase/preview") and actions_on(client.get("/jobs?tag=nobody"), "/erase/preview")
     assert "2 archived jobs could not be searched" in client.get("/failures").text
+    assert client.get("/failures?by=task&created_before=1s+ago").status_code == 200
     assert "at least 1 job" in client.post("/holds?tag=ada", data={"reason": "Dispute"}).text
     app.holds.release(app.holds.list()[0].id)
 
@@ -236,6 +237,17 @@ def test_a_form_keeps_what_was_typed_and_has_the_error_beside_its_field(sqlite_a
     assert said in re.search(rf'id="mistake-{name}" role="alert">(.*)', text)[1]
     for typed in (*right.values(), wrong):
         assert f'value="{typed}"' in text or f">{typed.replace(chr(13), '')}</textarea>" in text
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "label"),
+    [("/jobs", "created_after", "Created after"), ("/failures", "where", "Payload"), ("/logs", "since", "Since")],
+)
+def test_a_search_has_its_error_beside_the_field_too(sqlite_app, path, name, label):
+    page = client_for(sqlite_app).get(path, params={name: "soonish"})
+    [said] = re.findall(r'id="mistake-(\w+)" role="alert">(.*)', page.text)
+    assert (page.status_code, page.text.count('role="alert"'), said[0]) == (422, 1, name)
+    assert f"“{label}”" in said[1] and 'value="soonish"' in page.text
 
 
 def test_a_hold_that_covers_nothing_gets_a_warning(sqlite_app):

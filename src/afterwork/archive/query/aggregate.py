@@ -9,7 +9,7 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.query.search import Search
 from afterwork.archive.query.tally import count_unread, group_unread
 from afterwork.model.error_groups import ENCRYPTED, OTHER, error_group_of
-from afterwork.model.errors import MissingKey
+from afterwork.model.errors import MissingKey, SegmentDamaged, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.gaps import Gaps
 from afterwork.model.ids import as_uuid
@@ -41,7 +41,9 @@ def count(context: ArchiveContext, wanted: Filter, keyring: Keyring) -> int:
 
 def group(context: ArchiveContext, wanted: Filter, keyring: Keyring, by: str, gaps: Gaps | None = None) -> list[Group]:
     by = check_choice(by, "group", ("error", "task", "queue", "status"))
-    found = None if by == "error" else group_unread(context, wanted, by)
+    found = None
+    with suppress(SegmentDamaged, TierUnavailable):  # the search then raises, or notes it in `gaps`
+        found = None if by == "error" else group_unread(context, wanted, by)
     found = _group_by_search(context, wanted, keyring, by, gaps) if found is None else found
     ranked = sorted(found.items(), key=lambda pair: (-pair[1][0], pair[0]))
     if rest := [one for _, one in ranked[_MOST_GROUPS:] if OTHER not in found]:

@@ -10,6 +10,7 @@ from afterwork.config.sections import QueueLimits
 from afterwork.model.durations import parse_age, parse_duration, parse_rate
 from afterwork.model.errors import InvalidInput, unknown_name
 from afterwork.model.filter import parse_filter, parse_where
+from afterwork.model.instants import to_micros
 from afterwork.model.job import FINAL_STATUSES
 from afterwork.model.keys import Parser, keys_of
 from afterwork.model.text import MAX_QUEUE_LENGTH, check_name, check_tags, one_of
@@ -87,9 +88,34 @@ def _check(name: str, label: str) -> Field:
     return Field(name, label, lambda *text: bool(one_of("yes")(*text)), kind="check")
 
 
+_SEARCHES: dict[str, Parser] = {
+    "queue": _name(MAX_QUEUE_LENGTH),
+    "task": check_name,
+    "tag": check_name,
+    "where": _condition,
+    **dict.fromkeys(("created_after", "created_before", "finished_after", "finished_before"), to_micros),
+    **dict.fromkeys(("since", "until"), to_micros),
+}
+
+
+def search_mistake(name: str, text: str | None, label: str) -> str | None:
+    """What is wrong with one field of a search."""
+    try:
+        if text and name in _SEARCHES:
+            _SEARCHES[name](text, f"“{label}”")
+    except InvalidInput as error:
+        return str(error)
+    return None
+
+
+def has_search_mistake(wanted: Mapping[str, Any]) -> bool:
+    listed = {name: value if isinstance(value, list) else [value] for name, value in wanted.items()}
+    return any(search_mistake(name, text, name) for name, texts in listed.items() for text in texts)
+
+
 _JOB = keys_of(EnqueueOptions)
 _QUEUE = Field("queue", "Queue", _name(MAX_QUEUE_LENGTH), "all")
-_REASON = Field("reason", "Reason", _name(1000), "for the journal; leave personal data out")
+_REASON = Field("reason", "Reason", _name(1000), "for the journal; no personal data")
 _RATE = Field("rate", "Rate", lambda *rate: parse_rate(*rate).text, "5/s")
 
 RETRY = Dialog(
@@ -167,7 +193,7 @@ NEW_JOB = Dialog(
             Field("delay", "Delay", _checked(parse_duration), "5m"),
         ],
         [
-            Field("tags", "Tags, with commas between", lambda text, _: check_tags(map(str.strip, text.split(",")))),
+            Field("tags", "Tags", lambda text, _: check_tags(map(str.strip, text.split(","))), "user:7, urgent"),
             Field("unique_key", "Unique key", _JOB["unique_key"].parse),
         ],
     ],
