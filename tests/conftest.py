@@ -29,6 +29,7 @@ os.environ.update(
 
 
 def pytest_configure():
+    gc.set_threshold(10_000)  # at the default of 700, the collector takes a tenth of the time
     # Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile the package again.
     compileall.compile_dir(afterwork.__path__[0], quiet=2)
     if folder := servers.memory_folder():
@@ -48,7 +49,6 @@ def pytest_collection_finish():
     # The collector then passes over all that was imported, and a forked child need not copy it.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000)
 
 
 @pytest.fixture(autouse=True)
