@@ -199,6 +199,14 @@ def test_a_held_unique_key_is_not_called_enqueued(sqlite_app):
     assert (reply.status_code, reply.json()["message"][:17]) == (200, "Nothing was added")
 
 
+def test_a_second_click_on_a_debounced_task_leads_to_the_job_that_took_the_first(sqlite_app):
+    holder = add_echo(sqlite_app, unique_key="one", debounce="1h").enqueue(1)
+    fields = {"task": "echo", "payload": '{"value": 2}', "once": "x"}
+    pages = [client_for(sqlite_app).post("/jobs/new", data=fields) for _ in range(2)]
+    assert [page.url.path for page in pages] == [f"/jobs/{holder.id}"] * 2
+    assert len(sqlite_app.archive.history(action="enqueue")) == 1
+
+
 def test_the_form_shows_a_tasks_arguments_but_no_default(sqlite_app):
     @sqlite_app.task(name="pay")
     def pay(employee: int, notes: list[str] | None = None, api_key: str = "hush") -> None:

@@ -109,8 +109,8 @@ class Jobs:
             [stored] = self._enqueuer.add_in(tx, [record])
             if stored.id == record.id or record.debounce:
                 journal.record(tx, operation, 1)
-            elif once:
-                request_keys.withdraw(tx, record.id)
+            if once and stored.id != record.id:
+                request_keys.repoint(tx, f"job/{once}", stored.id if record.debounce else None)
             return stored
 
         stored = self._context.db.write(work)

@@ -67,7 +67,8 @@ def request_cancel(tx: Tx, ids: Sequence[str]) -> None:
 
 
 def cancel_requested(tx: Tx, job_id: str) -> bool:
-    return bool(tx.scalar(select(jobs.c.cancel_requested).where(jobs.c.id == job_id)))
+    query = select(jobs.c.cancel_requested).where(jobs.c.id == job_id, jobs.c.state == int(State.CLAIMED))
+    return bool(tx.scalar(query))
 
 
 def remove(tx: Tx, ids: Iterable[str], token: int | None = None, *, unless_awaited: bool = False) -> int:
