@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 import pytest
+from sqlalchemy import select
 
 from afterwork.model import ids
 from afterwork.model.instants import DAY
@@ -87,3 +88,10 @@ def test_a_schedule_whose_zone_this_host_lacks_is_reported_alone(app):
         wait_until(lambda: app.jobs.count(tag="schedule:b", status="completed"))
         [problem] = app.status().problems
     assert problem.startswith("Schedule a is") and "Mars/Olympus" in app.monitor.logs(level="error")[0].message
+
+
+def test_no_reading_of_sqlites_clock_is_before_the_millisecond_in_which_it_was_asked(sqlite_app):
+    database = sqlite_app.context.db
+    for _ in range(300):
+        asked = time.time_ns() // 1_000_000 * 1000
+        assert database.read(lambda tx: tx.scalar(select(database.dialect.now))) >= asked

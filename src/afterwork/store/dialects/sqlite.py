@@ -98,7 +98,8 @@ _gate = _ForkGate()
 
 class SQLite(Dialect):
     name = "sqlite"
-    now = literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER) * 1000", BigInteger)
+    # Rounded, because the float may fall just short of its millisecond, which would set a process's clock back.
+    now = literal_column("CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000", BigInteger)
     driver_error = sqlite3.Error
     concurrent_writers = False
     in_use = _gate
