@@ -1,6 +1,8 @@
 """`to_arrow` and SQL give what an export and a search give, wherever the jobs lie."""
 
 import random
+import signal
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -142,12 +144,14 @@ def test_encrypted_contents_need_their_key_as_in_a_search(make_app, new_database
     assert rows(app.jobs.sql(contents)) == [("DE89", "ValueError: DE89", "k1", 4)]
     assert rows(keyless.jobs.sql("SELECT count(duration), count(result) FROM attempts")) == [(8, 0)]
     assert len(rows(keyless.jobs.sql("FROM jobs", task="plain"))) == 4
+    assert rows(keyless.jobs.sql("SELECT count(error) FROM attempts WHERE task = 'plain'")) == [(4,)]
     for locked in (keyless.jobs.to_arrow(task="pay"), app.jobs.to_arrow(task="pay", decrypt=False)):
         found = locked.read_all().to_pylist()
         assert [(row["payload"], row["error"]) for row in found] == [(None, "[encrypted]")] * 4
         assert "aw1:" not in str(found) and "DE89" not in str(found)
     for reader in (
         keyless.jobs.sql("SELECT count(*) FROM jobs WHERE payload LIKE '%DE89%'"),
+        keyless.jobs.sql("SELECT count(*) FROM jobs WHERE error = 'ValueError: DE89' AND task = 'pay'"),
         keyless.jobs.sql("SELECT count(traceback) FROM attempts"),
         keyless.jobs.to_arrow(["id"], where={"iban": "DE89"}),
     ):
@@ -169,6 +173,25 @@ def test_a_damaged_or_lost_segment_is_named_and_never_left_out(tiered):
     [lost] = catalog.headers(app.context.db, tier="local")
     with pytest.raises(SegmentDamaged, match=f"{lost.id}.* is missing"):
         app.jobs.sql("SELECT count(*) FROM jobs").read_all()
+
+
+def test_ctrl_c_stops_an_endless_query(make_app, new_database, processes):
+    add_finished(make_app(url := new_database("sqlite")))
+    script = """import sys, afterwork
+from afterwork.archive.query.columnar import ColumnScan
+scan = ColumnScan.__iter__
+ColumnScan.__iter__ = lambda self: print(flush=True) or scan(self)
+afterwork.App(sys.argv[1]).jobs.sql("SELECT sum(hash(id, n)) FROM jobs, range(10000000000000) t(n)").read_all()"""
+    process = processes.python("-c", script, url, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
+
+
+def test_an_archive_database_answers_alone(tiered, make_app):
+    in_warm = spread_over_tiers(tiered, lambda: add_finished(tiered, 2))[1]
+    alone = make_app("sqlite:///warm.db", migrate=False)
+    assert arrow_ids(alone) == in_warm and alone.jobs.count(task="tasks.work") == 2
 
 
 def test_the_command_prints_every_kind_of_value(make_app, new_database):

@@ -34,7 +34,9 @@ _PAGE_ROWS = 4000
 _TABLE_ROWS = 16_000
 _CONTENTS = {"payload", "result", "error"}
 _ATTEMPT_CONTENTS = {"error", "traceback", "logs", "result"}
-_HIDDEN = "hidden"  # a column of its own, so that only the jobs which pass the filter are counted
+CONTENTS = _CONTENTS | _ATTEMPT_CONTENTS | {"attempts"}
+# One more column, wherever contents are read: a job's id if it came without some of them, and otherwise null.
+HIDDEN = "hidden"
 
 
 class ColumnScan:
@@ -42,7 +44,6 @@ class ColumnScan:
 
     def __init__(self, context: ArchiveContext, wanted: Filter, keyring: Keyring, schema: Any) -> None:
         self._context, self._wanted, self._keyring = context, wanted, keyring
-        self._names = schema.names
         self._tests = _tests_for(wanted)
         attempt_names = arrow.attempt_names_in(schema)
         self._schema = arrow.schema_of({"id", *schema.names, *(name for name, _, _ in self._tests)}, attempt_names)
@@ -50,7 +51,7 @@ class ColumnScan:
         self._attempt_contents = _ATTEMPT_CONTENTS.intersection(attempt_names)
         self._reads_contents = bool(self._contents or self._attempt_contents)
         self._decode = arrow.lines_decoder(self._schema)
-        self.hidden = 0  # how many jobs came without something that was asked for
+        self._names = [*schema.names, HIDDEN] if self._reads_contents else schema.names
 
     def __iter__(self) -> Iterator[Any]:
         # An archive database that is read alone may hold two copies of a job, between which a search chooses.
@@ -58,8 +59,6 @@ class ColumnScan:
         for table in _joined(self._in_bulk() if in_bulk else self._by_search()):
             if self._tests:
                 table = table.filter(reduce(pc.and_, [test(table[name], to) for name, test, to in self._tests]))
-            if self._reads_contents:
-                self.hidden += pc.sum(table[_HIDDEN]).as_py() or 0
             yield table.select(self._names)
 
     def _by_search(self) -> Iterator[Any]:
@@ -142,7 +141,7 @@ class ColumnScan:
         if not self._reads_contents:
             return arrow.to_table(records, self._schema, segments)
         keys = self._keyring.ids
-        hidden = [one.key_id is not None and one.key_id not in keys and self._hides(one) for one in records]
+        hidden = [one.id if one.key_id and one.key_id not in keys and self._hides(one) else None for one in records]
         records = [one if one.key_id is None else self._opened(one) for one in records]
         return self._marked(arrow.to_table(records, self._schema, segments), hidden)
 
@@ -151,10 +150,12 @@ class ColumnScan:
             return replace(self._keyring.decrypt(record), key_id=record.key_id)
         return _locked(record)
 
-    def _marked(self, table: Any, hidden: list[bool] | None = None) -> Any:
+    def _marked(self, table: Any, hidden: list[str | None] | None = None) -> Any:
         if not self._reads_contents:
             return table
-        return table.append_column(_HIDDEN, pa.array(hidden or [False] * len(table), pa.bool_()))
+        return table.append_column(
+            HIDDEN, pa.array(hidden, pa.string()) if hidden else pa.nulls(len(table), pa.string())
+        )
 
     def _hides(self, record: Record) -> bool:
         last = record.attempts[-1].error if record.attempts else None

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format import arrow
 from afterwork.archive.format.parquet import SCHEMA
-from afterwork.archive.query.columnar import ColumnScan
+from afterwork.archive.query.columnar import HIDDEN, ColumnScan
 from afterwork.model.errors import InvalidInput, unknown_name
 from afterwork.model.filter import Filter
 from afterwork.model.keyring import Keyring
@@ -22,23 +22,14 @@ class JobsTable:
 
     def __init__(self, context: ArchiveContext, wanted: Filter, keyring: Keyring) -> None:
         self._source = context, wanted, keyring
-        self._scans: list[ColumnScan] = []
-
-    @property
-    def hidden(self) -> int:
-        """How many encrypted jobs came without something that was read."""
-        return max((scan.hidden for scan in self._scans), default=0)
 
     def reader(self, columns: Iterable[str] | None) -> Any:
         names = self._checked(columns)
         return reader_of(pa.schema(map(self.schema.field, names)), self.tables(names))
 
     def tables(self, names: Sequence[str]) -> Iterator[Any]:
-        return (table.select(names) for table in self._scan(arrow.schema_of(names)))
-
-    def _scan(self, schema: Any) -> ColumnScan:
-        self._scans.append(ColumnScan(*self._source, schema))
-        return self._scans[-1]
+        """They have these columns in any order, and may have HIDDEN."""
+        return iter(ColumnScan(*self._source, arrow.schema_of(names)))
 
     def _checked(self, columns: Iterable[str] | None) -> list[str]:
         if columns is None:
@@ -64,13 +55,13 @@ class AttemptsTable(JobsTable):
     def tables(self, names: Sequence[str]) -> Iterator[Any]:
         own = {*names, *(("started_at", "finished_at") if "duration" in names else ())} - {*_OF_THE_JOB}
         of_the_job = [_OF_THE_JOB[name] for name in names if name in _OF_THE_JOB]
-        for jobs in self._scan(arrow.schema_of([*of_the_job, "attempts"], own or {"number"})):
-            yield pa.table({name: _column(jobs, name) for name in names})
+        for jobs in ColumnScan(*self._source, arrow.schema_of([*of_the_job, "attempts"], own or {"number"})):
+            yield pa.table({name: _column(jobs, name) for name in (*names, *{HIDDEN} & {*jobs.column_names})})
 
 
 def _column(jobs: Any, name: str) -> Any:
-    if name in _OF_THE_JOB:
-        return jobs[_OF_THE_JOB[name]].take(pc.list_parent_indices(jobs["attempts"]))
+    if name in _OF_THE_JOB or name == HIDDEN:
+        return jobs[_OF_THE_JOB.get(name, name)].take(pc.list_parent_indices(jobs["attempts"]))
     if name == "duration":
         micros = pc.subtract(_column(jobs, "finished_at"), _column(jobs, "started_at")).cast(pa.int64())
         return pc.divide(micros.cast(pa.float64(), safe=False), 1e6)
@@ -79,5 +70,5 @@ def _column(jobs: Any, name: str) -> Any:
 
 def reader_of(schema: Any, tables: Iterable[Any]) -> Any:
     return pa.RecordBatchReader.from_batches(
-        schema, (batch for table in tables for batch in table.to_batches() if batch.num_rows)
+        schema, (batch for table in tables for batch in table.select(schema.names).to_batches() if batch.num_rows)
     )
