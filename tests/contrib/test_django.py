@@ -1,11 +1,12 @@
 """The Django backend, in this process. test_django_example.py runs a project through manage.py."""
 
 import asyncio
+import copy
 import gc
 import json
 import os
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from uuid import uuid4
 
@@ -22,10 +23,11 @@ from django.test import override_settings
 from django.utils import timezone
 from sqlalchemy import make_url
 
-from afterwork import Fail
-from afterwork.contrib.django import AfterworkBackend, get_app
+from afterwork import Fail, InvalidInput, JobNotFound, Limit
+from afterwork.contrib.django import AfterworkBackend, AfterworkTask, get_app
 from afterwork.contrib.django.databases import url_of
-from afterwork.contrib.django.tasks_api import TaskResultDoesNotExist, signals
+from afterwork.contrib.django.discovery import declared
+from afterwork.contrib.django.tasks_api import InvalidTask, TaskResultDoesNotExist, signals
 from afterwork.model.keyring import new_key
 from afterwork.store.urls import parse_url
 from afterwork.testing import Sandbox
@@ -493,3 +495,137 @@ def test_system_checks(configure, options, code, text):
     configure(migrate=False, **options)
     (message,) = task_backends["default"].check()
     assert message.id == f"afterwork.{code}" and text in message.msg
+
+
+@task
+def pay(tenant, employee=0):
+    if employee < 0:
+        raise KeyError(employee)
+
+
+@contextmanager
+def rolled_back():
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
+
+
+def payloads(app, name, **filters):
+    return [job.payload[name] for job in app.jobs.find(**filters) if name in job.payload]
+
+
+@pytest.mark.parametrize("around", [transaction.atomic, nullcontext])
+def test_a_payroll_of_django_tasks(configure, heard, around):
+    app = configure(tasks=of(pay, limit=Limit("tenant:{tenant}", ordered=True), tags=["tenant:{tenant}"]))
+    with around():
+        with app.batch("payroll") as batch:
+            paid = pay.using(batch=batch, tags=["january"]).enqueue_many({"tenant": 1, "employee": n} for n in (1, 2))
+            assert pay.get_result(paid[1].id) == paid[1]
+        bank = echo.using(after=batch).using(priority=5).enqueue("bank")
+        alert = echo.using(after=paid, when="failed").enqueue("alert")
+        send = echo.using(after=bank, needs_approval=True).enqueue("send")
+        send.refresh()
+    assert heard == [("enqueued", "READY")] * 5
+    run(*paid, bank, alert, send)
+    assert [result.status for result in (bank, alert, send)] == ["SUCCESSFUL", "FAILED", "READY"]
+    assert paid[0].finished_at <= paid[1].started_at <= paid[1].finished_at <= bank.started_at
+    assert sorted(app.jobs.get(paid[0].id).tags) == ["january", "tenant:1"]
+    with transaction.atomic():
+        transaction.on_commit(lambda: app.jobs.approve(send.id, by="ada"))
+    assert run(send).status == "SUCCESSFUL"
+
+
+@pytest.mark.parametrize("declared_with", ["django", "afterwork"])
+@pytest.mark.parametrize("how", ["sync", "async"])
+def test_a_batch_drops_what_a_savepoint_rolls_back(configure, declared_with, how):
+    app = configure()
+    target = pay if declared_with == "django" else app.task(name="own")(lambda tenant: None)
+
+    def enqueue(tenant, **options):
+        chosen = target.using(**options)
+        return chosen.enqueue(tenant) if how == "sync" else async_to_sync(chosen.aenqueue)(tenant)
+
+    with rolled_back(), app.batch("undone") as batch:
+        enqueue("undone with its batch", batch=batch)
+    with transaction.atomic(), app.batch("kept") as batch:
+        with transaction.atomic():
+            enqueue("first", batch=batch)
+        with rolled_back():
+            with transaction.atomic():
+                undone = enqueue("undone", batch=batch, unique_key="key")
+            with app.batch("inner") as inner:
+                enqueue("undone with an inner batch", batch=inner, after=undone)
+        by_hand = transaction.savepoint()
+        enqueue("undone by hand", batch=batch)
+        transaction.savepoint_rollback(by_hand)
+        enqueue("second", batch=batch, unique_key="key")
+        with pytest.raises(JobNotFound, match="rolled back"):
+            enqueue("orphan", after=undone)
+        with pytest.raises(TaskResultDoesNotExist):
+            pay.get_result(str(undone.id))
+    assert payloads(app, "tenant") == ["first", "second"]
+    assert [(one.name, one.total) for one in app.batches.list()] == [("kept", 2)]
+
+
+@only_sqlite
+def test_a_batch_refuses_a_transaction_that_would_commit_without_it(configure):
+    app = configure()
+    with pytest.raises(InvalidInput, match="transaction first"), app.batch("late") as batch, transaction.atomic():
+        pay.using(batch=batch).enqueue(1)
+    assert app.jobs.count() == 0
+
+
+def test_an_async_batch_joins_the_transaction(configure):
+    app = configure()
+
+    @async_to_sync
+    async def enqueue(tenant):
+        async with app.batch(tenant) as batch:
+            await pay.using(batch=batch).aenqueue_many([{"tenant": tenant}])
+            await pay.using(after=batch).aenqueue(f"after {tenant}")
+
+    for around, tenant in (rolled_back, "undone"), (transaction.atomic, "kept"), (nullcontext, "alone"):
+        with around():
+            enqueue(tenant)
+    assert payloads(app, "tenant") == ["kept", "after kept", "alone", "after alone"]
+
+
+def test_debounce_and_unique_keys_in_a_transaction(configure):
+    app = configure(tasks=of(pay, unique_key="pay:{tenant}", debounce="1h"))
+    first = pay.enqueue(1, 1)
+    with transaction.atomic():
+        second = pay.enqueue(tenant=1, employee=2)
+        with rolled_back():
+            pay.enqueue(1, 3)
+        assert len({echo.using(unique_key="one").enqueue(n).id for n in (1, 2)}) == 1
+    assert second.id == first.id and pay.get_result(first.id).kwargs == {"tenant": 1, "employee": 2}
+    assert app.jobs.count() == 2
+
+
+@only_sqlite
+def test_options_in_the_decorator_and_bad_ones(configure, monkeypatch):
+    monkeypatch.delitem(declared, pay.module_path)
+    djangos = {"func": pay.func, "priority": 0, "backend": "default", "queue_name": "default", "run_after": None}
+    tagged = AfterworkTask(**djangos, tags=["t:{tenant}"], max_attempts=3)
+    app = configure(max_attempts=2, tasks=of(pay, max_attempts=4))
+    job = app.jobs.get(copy.deepcopy(tagged.using(needs_approval=True)).enqueue(7).id)
+    assert (job.tags, job.max_attempts, job.needs_approval) == (["t:7"], 4, True)
+    with pytest.raises(TypeError, match="afer"):
+        pay.using(afer=job)
+    with pytest.raises(InvalidInput, match="when"):
+        pay.using(when="never")
+    for calls in [{"tenant": 1}, {"tennant": 2}], [{"tenant": 1}, 2]:
+        with pytest.raises(TypeError, match="Item 1"):
+            pay.enqueue_many(calls)
+    assert app.jobs.count() == 1
+
+
+@only_sqlite
+def test_another_backend_refuses_what_it_would_ignore(configure):
+    configure()
+    waiting = echo.using(needs_approval=True)
+    immediate = f"{task.__module__.rpartition('.')[0]}.backends.immediate.ImmediateBackend"
+    with override_settings(TASKS={"default": {"BACKEND": immediate}}):
+        assert [result.return_value[0] for result in echo.enqueue_many([{"first": 1}, {"first": 2}])] == [1, 2]
+        with pytest.raises(InvalidTask, match="needs_approval"):
+            waiting.enqueue(1)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.context.current import current
@@ -12,12 +12,15 @@ from afterwork.model.record import Record
 from afterwork.queue.batch import BatchBlock
 from afterwork.queue.batcher import Batchers
 from afterwork.queue.insertion import Insertion, is_plain
+from afterwork.queue.marks import Mark
 from afterwork.queue.options import EnqueueOptions
 from afterwork.store import callers, jobs, unique_keys
 from afterwork.store.batches import BatchRow
 from afterwork.store.dialects.base import LOCK_WAIT
 from afterwork.store.session import Plan
 from afterwork.store.transaction import Tx
+
+_T = TypeVar("_T")
 
 # Records are made only once the database's clock has been read, which on a caller's connection is a step of the plan.
 Make = Callable[[], Iterable[Record]]
@@ -29,6 +32,7 @@ class Enqueuer:
     # A framework sets these, so that an enqueue joins its transaction, on the thread that holds that.
     join_transaction: Callable[[], AbstractContextManager[Any]] = staticmethod(nullcontext)
     run_sync: Callable[[Callable[..., Any]], Callable[..., Awaitable[Any]]] | None = None
+    mark_transaction: Callable[[], Mark | None] = staticmethod(lambda: None)
 
     def __init__(self, context: ArchiveContext) -> None:
         self.context = context
@@ -36,7 +40,7 @@ class Enqueuer:
         self._batchers = Batchers(self._write)
 
     def add(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
-        if block := self._block_for(chosen):
+        if block := self.block_for(chosen):
             return block.collect(list(make()), chosen.connection)
         return self.write(make, chosen.connection)
 
@@ -61,8 +65,8 @@ class Enqueuer:
 
     async def aadd(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
         """For one job."""
-        if block := self._block_for(chosen):
-            return block.collect(list(make()), chosen.connection)
+        if block := self.block_for(chosen):
+            return await self.beside_transaction(block.collect, list(make()), chosen.connection)
         # A job that names others can be refused for that, which must not fail those that share its write.
         if chosen.connection is not None or self.run_sync or chosen.batch or chosen.after:
             return await self.awrite(make, chosen.connection)
@@ -72,22 +76,33 @@ class Enqueuer:
         return [await self._batchers.add(record)]
 
     async def aadd_many(self, make: Make, chosen: EnqueueOptions, keyed: bool) -> list[str]:
-        if chosen.connection is not None and not self._block_for(chosen):
+        if chosen.connection is not None and not self.block_for(chosen):
             return [record.id for record in await self.awrite(make, chosen.connection)]
-        return await self._off_loop(self.add_many, make, chosen, keyed)  # type: ignore[no-any-return]
+        return await self.off_loop(self.add_many, make, chosen, keyed)  # type: ignore[no-any-return]
 
     async def awrite(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
         if connection is None:
-            return await self._off_loop(self.write, make, None, batches)  # type: ignore[no-any-return]
+            return await self.off_loop(self.write, make, None, batches)  # type: ignore[no-any-return]
         if callers.is_async(connection):
             return await callers.run_async(self.context.db, connection, self._callers_plan(make, batches))
         return self.write(make, connection, batches)  # a sync connection may belong to this thread
+
+    async def beside_transaction(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Calls what does no I/O, but may ask for a mark."""
+        return await self.run_sync(function)(*arguments) if self.run_sync else function(*arguments)
 
     def block_with(self, ids: Collection[str]) -> BatchBlock | None:
         """The open block that holds one of these jobs or batches."""
         return next((block for block in [*self.open_blocks.values()] if block.holds_any(ids)), None)
 
-    def _block_for(self, chosen: EnqueueOptions) -> BatchBlock | None:
+    def uncommitted(self, job_id: str) -> Record | None:
+        """A job that only an open block has, or the framework's transaction."""
+        if block := self.block_with([job_id]):
+            return block.get(job_id)
+        with self.join_transaction() as joined:
+            return None if joined is None else callers.run(self.context.db, joined, jobs.get_plan(job_id))
+
+    def block_for(self, chosen: EnqueueOptions) -> BatchBlock | None:
         if not (chosen.batch or chosen.after):
             return None
         if chosen.batch in self.open_blocks:
@@ -101,7 +116,7 @@ class Enqueuer:
     def _joined(self, connection: Any) -> AbstractContextManager[Any]:
         return nullcontext(connection) if connection is not None else self.join_transaction()
 
-    def _off_loop(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
+    def off_loop(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
         return self.run_sync(function)(*arguments) if self.run_sync else asyncio.to_thread(function, *arguments)
 
     def _write(

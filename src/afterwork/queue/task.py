@@ -77,6 +77,10 @@ class Task(Generic[P, R]):
         make = partial(self._records, self._listed(calls))
         return as_uuids(self._enqueuer.add_many(make, self.chosen, bool(self.options.unique_key)))
 
+    def enqueue_payloads(self, payloads: Iterable[Mapping[str, Any]]) -> list[Job]:
+        """Like `enqueue_many`, but returns the jobs."""
+        return [*map(self._job, self._enqueuer.add(partial(self._records, self._listed(payloads)), self.chosen))]
+
     async def aenqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         make = partial(self._records, self._listed(calls))
         return as_uuids(await self._enqueuer.aadd_many(make, self.chosen, bool(self.options.unique_key)))

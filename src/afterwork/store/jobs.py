@@ -76,6 +76,11 @@ def remove(tx: Tx, ids: Iterable[str], token: int | None = None, *, unless_await
     return tx.delete(jobs, ids, **only, **{"awaited": None} if unless_awaited else {})
 
 
+def get_plan(job_id: str) -> Plan[Record | None]:
+    rows = yield select(jobs.c.record).where(jobs.c.id == job_id), None
+    return decode_record(bytes(rows[0][0])) if rows else None
+
+
 def remove_plan(ids: Sequence[str]) -> Plan[None]:
     if ids:
         yield delete(jobs).where(jobs.c.id == bindparam("job_id")), [{"job_id": one} for one in ids]

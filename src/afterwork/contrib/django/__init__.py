@@ -9,8 +9,9 @@ from afterwork.app import App
 from afterwork.contrib.django.backend import AfterworkBackend
 from afterwork.contrib.django.bridge import bridge_of
 from afterwork.contrib.django.options import choose_alias
+from afterwork.contrib.django.task import AfterworkTask
 
-__all__ = ["AfterworkBackend", "get_app"]
+__all__ = ["AfterworkBackend", "AfterworkTask", "get_app"]
 
 
 def get_app(alias: str | None = None) -> App:

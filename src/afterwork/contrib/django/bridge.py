@@ -14,6 +14,7 @@ from afterwork.app import App
 from afterwork.contrib.django.connections import around_sync_job, close_before_fork
 from afterwork.contrib.django.databases import is_in_memory, url_of
 from afterwork.contrib.django.discovery import declared, discover
+from afterwork.contrib.django.marks import mark_of
 from afterwork.contrib.django.options import BackendOptions
 from afterwork.contrib.django.running import runner_of
 from afterwork.contrib.django.transactions import driver_of, in_transaction, on_thread_of_transaction
@@ -30,6 +31,7 @@ class Bridge:
         self._app.parts.forks.before_fork.append(close_before_fork)
         self._app.enqueuer.join_transaction = self._join_transaction
         self._app.enqueuer.run_sync = partial(on_thread_of_transaction, lambda: in_transaction(self.connection))
+        self._app.enqueuer.mark_transaction = lambda: mark_of(self.connection)
         self._registered: set[str] = set()
         self._discovered = False
         self._lock = threading.Lock()
@@ -83,7 +85,9 @@ class Bridge:
         return self.lend_connection() if in_transaction(self.connection) else nullcontext()
 
     def _register(self, name: str) -> None:
-        options = self.options.of_task(name) | {"queue": declared[name].queue_name}
+        options = self.options.of_task(name, getattr(declared[name], "declared_options", {})) | {
+            "queue": declared[name].queue_name
+        }
         try:
             self._app.task(name=name, priority=int(declared[name].priority), **options)(runner_of(name, self.alias))
         except InvalidInput as error:

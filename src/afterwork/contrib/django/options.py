@@ -15,6 +15,7 @@ from afterwork.queue.options import ScheduleOptions, TaskOptions
 _SCHEDULE_KEYS = keys_of(ScheduleOptions).keys()
 # Django's own decorator sets the queue and the priority.
 _TASK_KEYS = keys_of(TaskOptions).keys() - _SCHEDULE_KEYS - {"queue", "priority"}
+ONE_TASKS_KEYS = _TASK_KEYS | _SCHEDULE_KEYS
 _APP_KEYS = keys_in("").keys() - {"app", "database"}
 _OWN_KEYS = {"database", "modules", "autodiscover", "tasks"}
 
@@ -34,12 +35,12 @@ class BackendOptions:
         self._for_all = {"max_attempts": 1} | {key: given[key] for key in given.keys() & _TASK_KEYS}
         TaskOptions(**self._for_all)
         self.tasks = {
-            name: _table(table, f"The options of {name}", _TASK_KEYS | _SCHEDULE_KEYS)
+            name: _table(table, f"The options of {name}", ONE_TASKS_KEYS)
             for name, table in _table(given.get("tasks", {}), "`tasks`").items()
         }
 
-    def of_task(self, name: str) -> dict[str, Any]:
-        return self._for_all | self.tasks.get(name, {})
+    def of_task(self, name: str, in_decorator: dict[str, Any]) -> dict[str, Any]:
+        return self._for_all | in_decorator | self.tasks.get(name, {})
 
 
 def aliases(*, may_import: bool = True) -> list[str]:

@@ -34,6 +34,11 @@ def to_payload(task: CoreTask[..., Any], args: Sequence[Any], kwargs: Mapping[st
     return payload
 
 
+def to_payloads(task: CoreTask[..., Any], calls: Sequence[Any]) -> list[Any]:
+    """What is no mapping is left for the enqueue to refuse."""
+    return [to_payload(task, (), named) if isinstance(named, Mapping) else named for named in calls]
+
+
 def from_payload(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     kwargs = dict(payload)
     args: list[Any] = []
