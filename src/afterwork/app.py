@@ -10,6 +10,7 @@ from afterwork.api.jobs import Jobs
 from afterwork.api.limits import Limits
 from afterwork.api.monitoring import Monitor
 from afterwork.api.plans.plans import Plans
+from afterwork.api.plans.work import Changes
 from afterwork.api.queues import Queues
 from afterwork.api.schedules import Schedules
 from afterwork.api.sources import Sources
@@ -62,10 +63,10 @@ class App:
         self.parts = Parts(self.context, self.enqueuer)
         self.jobs = Jobs(self.context, self.tasks, self.enqueuer)
         self.archive = Archive(self.context, self.jobs)
-        self.plans = Plans(self.context, self.jobs.tasks, self.archive)
         self.schedules = Schedules(self.context, self.parts.scheduler)
         self.queues = Queues(self.context)
         self.sources = Sources(self.context)
+        self.plans = Plans(self.context, Changes(self.jobs.tasks, self.archive, self.sources))
         self.batches = Batches(self.context)
         self.limits = Limits(self.context)
         self.holds = Holds(self.context)

@@ -5,9 +5,9 @@ from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
-from afterwork.model.results import ArchiveResult, CancelResult, EraseResult, PurgeResult, RetryResult
+from afterwork.model.results import ArchiveResult, CancelResult, EraseResult, PurgeResult, RetryResult, SourcesReport
 
-Result = ArchiveResult | PurgeResult | RetryResult | CancelResult | EraseResult
+Result = ArchiveResult | PurgeResult | RetryResult | CancelResult | EraseResult | SourcesReport
 
 RESULTS: dict[str, type[Result]] = {
     "archive": ArchiveResult,
@@ -15,6 +15,7 @@ RESULTS: dict[str, type[Result]] = {
     "retry": RetryResult,
     "cancel": CancelResult,
     "erase": EraseResult,
+    "import": SourcesReport,  # its rows lie elsewhere and cannot be fixed, so its preview cannot be confirmed
 }
 
 

@@ -13,6 +13,7 @@ from afterwork.model.results import (
     EraseResult,
     PurgeResult,
     RetryResult,
+    SourcesReport,
 )
 from afterwork.model.text import counted, size_text
 
@@ -34,6 +35,8 @@ def jobs_of(result: Result) -> int:
             return result.retried
         case CancelResult():
             return result.cancelled + result.stopping
+        case SourcesReport():
+            return sum(one.taken for one in result.items)
     return result.erased
 
 
@@ -54,8 +57,8 @@ def summary_of(result: Result) -> str:
         return f"{taken} {would}{'redacted' if result.redact else 'erased'}. The erasure {verdict}."
     if schedules := schedules_of(result):
         taken += f" and {counted(schedules, 'terminated schedule')}"
-    done = {ArchiveResult: "archived", PurgeResult: "purged", RetryResult: "retried"}[type(result)]
-    return f"{taken} {would}{done}."
+    done = {ArchiveResult: "archived", PurgeResult: "purged", RetryResult: "retried", SourcesReport: "imported"}
+    return f"{taken} {would}{done[type(result)]}."
 
 
 def left_by(result: Result, more: Mapping[str, int]) -> list[str]:

@@ -187,6 +187,13 @@ class SourceResult:
 
 
 @dataclass
+class SourcesReport:
+    dry_run: bool
+    items: list[SourceResult]
+    errors: list[str]
+
+
+@dataclass
 class SourceInfo:
     name: str
     kind: str

@@ -76,6 +76,9 @@ def test_a_source_that_is_down_stops_no_other_and_shows(old, make_app):
     assert 'afterwork_source_jobs_total{source="old"} 2.0' in metrics
     assert [one["backlog"] for one in listed.json()["items"]] == [None, None, 0] and "hidden" not in listed.text
     old.add(3)
+    shown = site.post("/api/sources/run", json={"name": "old", "dry_run": True}).json()
+    assert "1 job would be imported" in site.get(f"/operations/{shown['plan_id']}").text
+    assert site.post(f"/api/operations/{shown['plan_id']}/confirm").status_code == 409
     assert site.post("/api/sources/run", json={"name": "old"}).json()["items"][0]["taken"] == 1
     assert site.post("/api/sources/run").status_code == 503
 

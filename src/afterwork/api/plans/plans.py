@@ -11,7 +11,6 @@ import msgspec
 from msgspec.structs import replace
 
 from afterwork.api import bulk
-from afterwork.api.archive import Archive
 from afterwork.api.plans.members import Confirmed, PlanScope, Previewed
 from afterwork.api.plans.privacy import unseal, values_of
 from afterwork.api.plans.stored import KEPT, LEASE, Details, details_of, to_plan
@@ -29,7 +28,6 @@ from afterwork.model.keys import Keys, Parser, keys_of
 from afterwork.model.plan import Plan
 from afterwork.model.results import OnProgress
 from afterwork.model.text import MAX_COUNT, check_bool, check_choice, check_int, check_name
-from afterwork.queue.retry import Tasks
 from afterwork.store import journal, plans
 from afterwork.store.plans import Phase, PlanRow
 from afterwork.store.transaction import Tx
@@ -59,14 +57,15 @@ _OPTIONS: dict[str, dict[str, Parser]] = {
         "reason": _reason,
     },
     "archive": {"policy": _as_written, "config": _as_written, "reason": _reason},
+    "import": {"name": check_name},
 }
-_FILTERS = {"purge": ("queue", "status"), "archive": ("queue",)}
+_FILTERS = {"purge": ("queue", "status"), "archive": ("queue",), "import": ()}
 
 
 class Plans:
-    def __init__(self, context: ArchiveContext, tasks: Tasks, archive: Archive) -> None:
+    def __init__(self, context: ArchiveContext, changes: Changes) -> None:
         self._context = context
-        self._changes = Changes(tasks, archive)
+        self._changes = changes
 
     def preview(self, kind: str, *, by: str | None = None, on_progress: OnProgress | None = None, **asked: Any) -> Plan:
         """Fixes the jobs that a retry, cancel, erase, purge or archive would take. It takes that call's arguments."""
@@ -177,6 +176,8 @@ class Plans:
         if plan.dry_run and not plan.can_confirm:
             if plan.result is None:
                 raise Conflict(f"Plan {row.id} cannot be confirmed, because its preview has not ended.")
+            if plan.kind == "import":
+                raise Conflict("A preview cannot fix the rows of a source; run the import itself.")
             if row.usable_until > self._context.clock.micros():
                 raise Conflict(f"Plan {row.id} has nothing to {plan.kind}.")
             raise Conflict(f"Plan {row.id} has expired, or an erasure has touched it; make a new preview.")

@@ -60,7 +60,7 @@ def to_plan(row: PlanRow, wanted: Filter | None, now: int) -> Plan:
     dry_run, usable = row.phase in (Phase.PREVIEWING, Phase.PREVIEWED), row.usable_until > now
     # An erasure that finds no job still rewrites old files, and records that it was carried out.
     worthwhile = result is not None and bool(jobs or reports.schedules_of(result) or details.kind == "erase")
-    can_confirm = row.phase == Phase.PREVIEWED and usable and worthwhile
+    can_confirm = row.phase == Phase.PREVIEWED and usable and worthwhile and details.kind != "import"
     return Plan(
         id=UUID(row.id),
         kind=details.kind,

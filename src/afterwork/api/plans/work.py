@@ -14,13 +14,14 @@ from afterwork.api.archive import Archive
 from afterwork.api.plans.members import PlanScope
 from afterwork.api.plans.privacy import seal
 from afterwork.api.plans.stored import CONFIRMABLE, KEPT, LEASE, Details
+from afterwork.api.sources import Sources
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model import reports
 from afterwork.model.errors import AfterworkError
 from afterwork.model.filter import Filter
 from afterwork.model.instants import SECOND, to_datetime
 from afterwork.model.plan import Result
-from afterwork.model.results import EraseResult, OnProgress, PurgeResult
+from afterwork.model.results import EraseResult, OnProgress, PurgeResult, SourcesReport
 from afterwork.model.text import storable
 from afterwork.queue.retry import Tasks
 from afterwork.store import plans
@@ -36,6 +37,7 @@ class Changes(NamedTuple):
 
     tasks: Tasks
     archive: Archive
+    sources: Sources
 
     def perform(
         self, scope: PlanScope, details: Details, dry_run: bool, on_progress: OnProgress | None = None
@@ -48,6 +50,9 @@ class Changes(NamedTuple):
                 return bulk.cancel(scope, **options)
             case "erase":
                 return bulk.erase(scope, **options)
+            case "import":
+                results = self.sources.run(**options)
+                return SourcesReport(dry_run, results, [one.error for one in results if one.error])
         options |= {"queue": scope.wanted.queue, "as_of": to_datetime(details.as_of)}
         if details.kind == "purge":
             return self.archive.purge(status=scope.wanted.status or None, **options)

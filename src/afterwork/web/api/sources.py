@@ -1,11 +1,8 @@
 """/api/sources"""
 
-from dataclasses import dataclass
-
 from fastapi import Request
 
-from afterwork.app import App
-from afterwork.model.results import OnProgress, SourceInfo, SourceResult
+from afterwork.model.results import SourceInfo, SourcesReport
 from afterwork.web.api.routing import FOLLOWABLE, Items, Prefer, perform, router
 from afterwork.web.commands import Command
 from afterwork.web.replies import Json
@@ -14,20 +11,10 @@ from afterwork.web.site import Core
 routes = router("sources")
 
 
-@dataclass
-class SourcesReport:
-    items: list[SourceResult]
-    errors: list[str]
-
-
 class SourcesCommand(Command):
     kind = "import"
     dry_run: bool = False
     name: str | None = None
-
-    def run(self, app: App, by: str, on_progress: OnProgress) -> SourcesReport:
-        results = app.sources.run(self.name, dry_run=self.dry_run, by=by, on_progress=on_progress)
-        return SourcesReport(results, [one.error for one in results if one.error])
 
 
 @routes.get("/api/sources", response_model=Items[SourceInfo])

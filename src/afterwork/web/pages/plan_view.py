@@ -26,7 +26,7 @@ class PlanView:
 
     @property
     def section(self) -> str:
-        return "archive" if self.plan.kind in ("archive", "purge") else "jobs"
+        return "archive" if self.plan.kind in ("archive", "purge", "import") else "jobs"
 
     @property
     def button(self) -> tuple[str, str]:
