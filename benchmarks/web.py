@@ -32,6 +32,7 @@ PATHS = (
     *("/jobs?status=cancelled", "/jobs?after={middle}", "/jobs/{oldest}", "/schedules?status=terminated"),
     *("/?last=7d", "/tasks", "/tasks?last=7d", "/workers", "/logs?after={line}", "/logs?before={line}"),
     *("/jobs?before={middle}", "/jobs/{middle}", "/jobs/{live}", "/api/tasks", "/api/workers", "/api/logs"),
+    *("/batches", "/batches/{batch}", "/jobs/{waiting}"),
     *("/api/jobs", "/api/jobs/{oldest}", "/api/archive/jobs", "/api/archive/jobs?after={middle}"),
     *("/api/archive/stats", "/api/journal", "/api/queues", "/api/status", "/health", "/metrics"),
 )
@@ -70,7 +71,20 @@ def _fill(app: App, size: int) -> dict[str, str]:
     history.add_finished(app, LIVE_JOBS)
     _add_counts(app)
     found = {"oldest": ids[0], "middle": ids[len(ids) // 2], "live": str(app.jobs.list(archived=False, limit=1)[0].id)}
-    return found | {"line": _add_logs(app, size // 10)}
+    return found | {"line": _add_logs(app, size // 10)} | _add_batches(app, size // 10_000)
+
+
+def _add_batches(app: App, batches: int) -> dict[str, str]:
+    """One for each day of history. The last has failures, and a job that waits for it."""
+    task = app.task(name="member", queue="payroll", max_attempts=1)(lambda n: 1 / n)
+    for _ in range(batches):
+        with app.batch("payroll"):
+            pass
+    with app.batch("payroll") as last:
+        task.using(batch=last).enqueue_many({"n": n % 10} for n in range(100))
+    waiting = task.using(after=last).enqueue(1)
+    app.run_worker(drain=True)
+    return {"batch": str(last.id), "waiting": str(waiting.id)}
 
 
 def _add_counts(app: App) -> None:

@@ -9,34 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from web_support import READER, add_echo, carry_out, client_for
+from web_support import READER, add_echo, carry_out, client_for, follow, part, rows, walk
 
 from afterwork.loading import load_app
 from afterwork.model.ids import derived_id, new_id
 from support import AT_ONCE, add_finished, folder_url, ids, passes, spread_over_tiers, sql, tiers_to
-
-
-def part(page, id):
-    """The text of the element with this id."""
-    found = re.search(rf'<(\w+) [^>]*id="{re.escape(id)}".*?</\1>', page.text, re.DOTALL)
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", found[0])).split())
-
-
-def rows(page, kind):
-    return re.findall(rf'<tr id="{kind}-([^"]+)"', page.text)
-
-
-def follow(client, page, rel):
-    link = re.search(rf'rel="{rel}" href="([^"]+)"', page.text)
-    return link and client.get(html.unescape(link[1]))
-
-
-def walk(client, page, rel, kind):
-    """The rows of each page in one direction, and the last page."""
-    seen = [rows(page, kind)]
-    while further := follow(client, page, rel):
-        seen.append(rows(page := further, kind))
-    return seen, page
 
 
 def test_jobs_page_both_ways_through_every_tier_and_keep_the_place(make_app, url):
@@ -131,7 +108,7 @@ def test_a_failing_queue_comes_first_among_45(sqlite_app):
         task.using(queue=f"q{n:02}").enqueue(1)
     client = client_for(app)
     assert rows(client.get("/"), "queue")[:2] == ["q37", "q00"]
-    assert part(client.get("/queues"), "queue-q44").startswith("q44 0 0 0 – 1 0")  # noqa: RUF001
+    assert part(client.get("/queues"), "queue-q44").startswith("q44 0 0 0 0 – 1 0")  # noqa: RUF001
     assert " 44 1 2.2% " in part(client.get("/tasks?last=7d"), "task-divide")
     assert client.get("/api/tasks").json()["items"][0]["failed"] == 1
 

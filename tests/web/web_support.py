@@ -98,3 +98,26 @@ def serving_on_a_thread(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def part(page, id):
+    """The text of the element with this id."""
+    found = re.search(rf'<(\w+) [^>]*id="{re.escape(id)}".*?</\1>', page.text, re.DOTALL)
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", found[0])).split())
+
+
+def rows(page, kind):
+    return re.findall(rf'<tr id="{kind}-([^"]+)"', page.text)
+
+
+def follow(client, page, rel):
+    link = re.search(rf'rel="{rel}" href="([^"]+)"', page.text)
+    return link and client.get(html.unescape(link[1]))
+
+
+def walk(client, page, rel, kind):
+    """The rows of each page in one direction, and the last page."""
+    seen = [rows(page, kind)]
+    while further := follow(client, page, rel):
+        seen.append(rows(page := further, kind))
+    return seen, page

@@ -1,6 +1,7 @@
 """`app.batches`: how far each batch has got, and cancelling one."""
 
 import builtins
+from itertools import islice
 from uuid import UUID
 
 from afterwork.api.bulk import cancel_jobs
@@ -9,8 +10,11 @@ from afterwork.archive.query.search import Search, in_batches
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.errors import Conflict, NotFound
 from afterwork.model.filter import Filter
-from afterwork.model.ids import as_uuid, id_of
+from afterwork.model.gaps import Gaps
+from afterwork.model.ids import as_uuid, id_of, ids_made_after
 from afterwork.model.instants import to_datetime
+from afterwork.model.job import FINAL_STATUSES, Job
+from afterwork.model.keyring import Keyring
 from afterwork.model.results import Batch, CancelResult
 from afterwork.model.text import MAX_COUNT, check_int
 from afterwork.queue.batch import BatchBlock
@@ -31,10 +35,22 @@ class Batches:
             return _to_batch(row)
         raise NotFound(f"There is no batch {checked}. One is stored when its block ends, and kept as long as its jobs.")
 
-    def list(self, *, limit: int = 100, after: BatchId | None = None) -> builtins.list[Batch]:
-        """The newest first. For the next page, give the last one as `after`."""
-        most, before = check_int(limit, "limit", 0, MAX_COUNT), None if after is None else id_of(after, "batch")
-        return [*map(_to_batch, self._context.db.snapshot(lambda tx: batches.newest(tx, most, before)))]
+    def list(
+        self, *, limit: int = 100, after: BatchId | None = None, newest_first: bool = True
+    ) -> builtins.list[Batch]:
+        """For the next page, give the last one as `after`."""
+        most, last = check_int(limit, "limit", 0, MAX_COUNT), None if after is None else id_of(after, "batch")
+        return [*map(_to_batch, self._context.db.snapshot(lambda tx: batches.page(tx, most, last, newest_first)))]
+
+    def failures(
+        self, batch_id: BatchId, *, limit: int = 50, decrypt: bool = True, gaps: Gaps | None = None
+    ) -> builtins.list[Job]:
+        """The first members that ended without completing. It reads only from the batch's start to the last of them."""
+        context, batch = self._context, self.get(batch_id)
+        wanted = Filter(batch=str(batch.id), status=tuple(one for one in FINAL_STATUSES if one != "completed"))
+        search = Search(context, wanted, after=ids_made_after(str(batch.id), 0, 0)[0], on_unread=gaps)
+        hits = islice(search, min(check_int(limit, "limit", 0, MAX_COUNT), batch.failed))
+        return [(context.keyring if decrypt else Keyring()).to_job(hit.record, hit.archived) for hit in hits]
 
     def cancel(self, batch_id: BatchId, *, by: str | None = None) -> CancelResult:
         """Cancels its unfinished members, and takes no more. If it was cut short, call it again."""

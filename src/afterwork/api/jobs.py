@@ -14,7 +14,7 @@ from afterwork.api import bulk
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.query import id_parts
 from afterwork.archive.query.aggregate import count, group
-from afterwork.archive.query.get import get_job
+from afterwork.archive.query.get import get_job, get_jobs
 from afterwork.archive.query.scope import Scope
 from afterwork.archive.query.search import Search
 from afterwork.context import actor
@@ -23,7 +23,7 @@ from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import ConfigError, Conflict, InvalidInput, JobFailed, needs_extra, unknown_name
 from afterwork.model.filter import Filter, parse_filter
 from afterwork.model.gaps import Gaps
-from afterwork.model.ids import parse_id, parse_short_id
+from afterwork.model.ids import id_of, parse_id, parse_short_id
 from afterwork.model.instants import DateOrder
 from afterwork.model.job import Job, Status
 from afterwork.model.keyring import Keyring
@@ -44,7 +44,7 @@ from afterwork.queue import lifecycle
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.retry import retry_one
 from afterwork.queue.task import Task
-from afterwork.store import jobs, journal, parked, request_keys
+from afterwork.store import dependencies, jobs, journal, parked, request_keys
 from afterwork.store.transaction import Tx
 from afterwork.store.waits import describe_unfinished
 
@@ -142,6 +142,15 @@ class Jobs:
         parent = get_job(self._context, parse_id(job_id)).record
         hits, is_whole = id_parts.children_of(self._context, parent, check_int(limit, "limit", 1, MAX_COUNT))
         return SomeJobs([self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits], is_whole)
+
+    def dependents(self, target: JobId, *, limit: int = 50, decrypt: bool = True) -> SomeJobs:
+        """Some of the jobs that wait for this job or batch now. `find(depends_on=)` has all that ever did."""
+        checked, most = id_of(target), check_int(limit, "limit", 1, MAX_COUNT)
+        ids = self._context.db.probe(lambda tx: dependencies.some_on_target(tx, checked, most + 1))
+        hits = get_jobs(self._context, ids[:most]) if ids else {}
+        found = [self._keys(decrypt).to_job(hit.record, hit.archived) for _, hit in sorted(hits.items())]
+        waiting = [job for job in found if any(str(wait.id) == checked for wait in job.waiting_for)]
+        return SomeJobs(waiting, len(ids) <= most)
 
     def find(
         self,

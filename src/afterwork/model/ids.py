@@ -15,6 +15,8 @@ LOWEST_ID = "00000000-0000-0000-0000-000000000000"
 HIGHEST_ID = "ffffffff-ffff-ffff-ffff-ffffffffffff"
 
 _HOUR_MS = 3_600_000
+# Each machine corrects its ids' time in whole seconds.
+_SLACK_MS = 3000
 FINGERPRINT_SIZE = 3
 TAIL = slice(14, None)  # what follows an id's time
 _WITH_VARIANT = {f"{digit:x}": f"{digit & 3 | 8:x}" for digit in range(16)}
@@ -72,8 +74,9 @@ def parse_short_id(text: str) -> str:
 
 
 def ids_made_after(job_id: str, soonest: int, latest: int) -> tuple[str, str]:
-    """The lowest and highest ids that were made between so many microseconds after this one."""
-    low, high = (min(max(_milliseconds(job_id) + micros // 1000, 0), (1 << 48) - 1) for micros in (soonest, latest))
+    """Bounds for the ids that any machine made between so many microseconds after this one."""
+    times = _milliseconds(job_id) + soonest // 1000 - _SLACK_MS, _milliseconds(job_id) + latest // 1000 + _SLACK_MS
+    low, high = (min(max(one, 0), (1 << 48) - 1) for one in times)
     return _bound(low, LOWEST_ID), _bound(high, HIGHEST_ID)
 
 

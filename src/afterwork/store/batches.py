@@ -73,9 +73,10 @@ def get(tx: Tx, batch_id: str) -> BatchRow | None:
     return next(iter(_read(tx, select(batches).where(batches.c.id == batch_id))), None)
 
 
-def newest(tx: Tx, limit: int, before: str | None) -> list[BatchRow]:
-    query = select(batches).order_by(batches.c.id.desc()).limit(limit)
-    return _read(tx, query.where(batches.c.id < before) if before else query)
+def page(tx: Tx, limit: int, after: str | None, newest_first: bool) -> list[BatchRow]:
+    key = batches.c.id
+    query = select(batches).order_by(key.desc() if newest_first else key).limit(limit)
+    return _read(tx, query.where(key < after if newest_first else key > after) if after else query)
 
 
 def _read(tx: Tx, query: Any) -> list[BatchRow]:

@@ -59,6 +59,12 @@ def on_targets(tx: Tx, target_ids: Iterable[str]) -> list[Edge]:
     return [Edge(*row) for row in _on_targets(tx, target_ids)]
 
 
+def some_on_target(tx: Tx, target_id: str, limit: int) -> list[str]:
+    """The ids of some jobs that come after it, and are not released yet."""
+    query = select(dependencies.c.job_id).where(dependencies.c.target_id == target_id).limit(limit)
+    return tx.column(tx.dialect.using(query, dependencies_by_target))
+
+
 def set_outcomes(tx: Tx, edges: Sequence[Edge]) -> None:
     """Stores each edge's outcome. A target that has completed needs no row."""
     for outcome in {edge.outcome for edge in edges}:

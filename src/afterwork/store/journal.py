@@ -24,7 +24,7 @@ _ROWS = select(journal.c.ending, *[journal.c[name] for name in Line.__struct_fie
 ACTIONS = (
     *("archive", "move", "restore", "retry", "import", "export", "rekey", "reconcile"),
     *("purge", "delete", "drop", "erase", "redact", "forget", "hold", "release", "floor", "spare"),
-    *("enqueue", "run_now", "cancel", "pause", "resume", "limit", "schedule", "unschedule", "migrate"),
+    *("enqueue", "run_now", "approve", "cancel", "pause", "resume", "limit", "schedule", "unschedule", "migrate"),
     *("relocate", "cancel_move"),
 )
 

@@ -16,6 +16,7 @@ from afterwork.web.api import archive, controls, jobs, monitoring, operations, s
 from afterwork.web.credentials import Authenticate, Tokens
 from afterwork.web.operations import Operations
 from afterwork.web.pages import archive as archive_pages
+from afterwork.web.pages import batches as batch_pages
 from afterwork.web.pages import bulk, changes, enqueue, failures, holds, login, overview, records
 from afterwork.web.pages import jobs as job_pages
 from afterwork.web.replies import error_reply
@@ -42,7 +43,19 @@ def assemble(app: App, tokens: Tokens, authenticate: Authenticate | None, max_la
         web.add_exception_handler(kind, error_reply)
     for part in (archive, jobs, controls, monitoring, operations, sources):
         web.include_router(part.routes)
-    for part in (login, overview, bulk, enqueue, job_pages, changes, failures, archive_pages, holds, records):
+    for part in (
+        login,
+        overview,
+        bulk,
+        enqueue,
+        job_pages,
+        batch_pages,
+        changes,
+        failures,
+        archive_pages,
+        holds,
+        records,
+    ):
         web.include_router(part.routes, include_in_schema=False)
     web.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     return web

@@ -1,20 +1,16 @@
 """Two lookups that a part of an id narrows: a job by its short id, and the children of a job."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import AfterworkError, SegmentDamaged, TierUnavailable
 from afterwork.model.ids import ids_made_after
-from afterwork.model.instants import SECOND
 from afterwork.model.record import Record, id_of_line, lines_of
 from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import id_parts
 
-# An id's time is corrected in whole seconds, on two machines.
-_SLACK = 3 * SECOND
 # What a look for children may read, so that its time does not depend on how busy the queue was.
 _MOST_ROWS = 10_000
 _MOST_SEGMENTS = 12
@@ -38,7 +34,7 @@ def ending_with(context: ArchiveContext, end: str) -> list[Hit]:
 
 def children_of(context: ArchiveContext, parent: Record, limit: int) -> tuple[list[Hit], bool]:
     """The first of them, and whether that is all. A child's id was made during one of its parent's attempts."""
-    needle, spans = parent.id.encode(), [*_spans(parent, context.clock.micros())]
+    needle, spans = parent.id.encode(), _spans(parent, context.clock.micros())
     ids: set[str] = set()
     segments: dict[str, Segment] = {}
     is_whole = len(spans) <= _MOST_SPANS
@@ -63,16 +59,14 @@ def children_of(context: ArchiveContext, parent: Record, limit: int) -> tuple[li
     return hits, is_whole and not unread and len(others) <= limit
 
 
-def _spans(record: Record, now: int) -> Iterator[tuple[str, str]]:
+def _spans(record: Record, now: int) -> list[tuple[str, str]]:
     """The ids that were made while it ran. Attempts that follow closely share a span."""
-    spans: list[list[int]] = []
+    spans: list[tuple[str, str]] = []
     for attempt in record.attempts:
-        start, end = attempt.started_at - _SLACK, (attempt.finished_at or now) + _SLACK
-        if spans and start <= spans[-1][1]:
-            spans[-1][1] = end
-        else:
-            spans.append([start, end])
-    return (ids_made_after(record.id, start - record.created_at, end - record.created_at) for start, end in spans)
+        times = attempt.started_at - record.created_at, (attempt.finished_at or now) - record.created_at
+        low, high = ids_made_after(record.id, *times)
+        spans.append((spans.pop()[0] if spans and low <= spans[-1][1] else low, high))
+    return spans
 
 
 def _lines(context: ArchiveContext, segment: Segment) -> list[bytes]:

@@ -2,13 +2,16 @@
 
 import os
 import sys
+from functools import lru_cache
 from pathlib import Path
 from shlex import join, quote
+from types import ModuleType
 
 from afterwork.app import App
 from afterwork.config.loading import find_config
 
 _URL_VARIABLE = "AFTERWORK_DATABASE_URL"
+_DJANGO_VARIABLE = "DJANGO_SETTINGS_MODULE"
 _EXAMPLE = """\
 cat > afterwork_hello.py <<'END'
 from afterwork import App
@@ -23,13 +26,12 @@ END"""
 
 def command_line(app: App, *words: str) -> str:
     """An `afterwork` command that works on this App's database and tiers."""
-    named = _name_of(app) if app.tasks else None
-    return _command(app, named, *words)
+    return _command(app, _name_of(app), *words)
 
 
 def worker_command(app: App) -> str | None:
     """None if the tasks are not known here."""
-    named = _name_of(app) if app.tasks else None
+    named = _name_of(app)
     return named and _command(app, named, "worker")
 
 
@@ -47,18 +49,23 @@ def _command(app: App, named: str | None, *words: str) -> str:
         line += f" -u {quote(database.label)}"
     elif os.environ.get(_URL_VARIABLE) == app.settings.url or not (named or config):
         line += f' -u "${{{_URL_VARIABLE}:?set it to the URL of the database}}"'
-    if django := named and os.environ.get("DJANGO_SETTINGS_MODULE"):
-        line = f"DJANGO_SETTINGS_MODULE={quote(django)} {line}"
+    if django := named and os.environ.get(_DJANGO_VARIABLE):
+        line = f"{_DJANGO_VARIABLE}={quote(django)} {line}"
     return f"cd {quote(os.getcwd())} && {line}" if named else line
 
 
 def _name_of(app: App) -> str | None:
-    """What to give as --app. Modules are listed as their import ends, so the last that has it imports most tasks."""
-    if named := os.environ.get("AFTERWORK_APP"):
-        return named
+    """What to give as --app."""
+    return (os.environ.get("AFTERWORK_APP") or _find_in_modules(app)) if app.tasks else None
+
+
+@lru_cache(1)
+def _find_in_modules(app: App) -> str | None:
+    """Modules are listed as their import ends, so the last one that has the App imports most of its tasks."""
     for name, module in reversed(sys.modules.copy().items()):
-        contents = dict(getattr(module, "__dict__", {}))
+        contents = module.__dict__.copy() if type(module) is ModuleType else {}  # any other kind may load when touched
         for attribute in (attribute for attribute, value in contents.items() if value is app):
             if file := contents.get("__file__"):
                 return f"{name if Path(file).stem == '__init__' else Path(file).absolute()}:{attribute}"
-    return "afterwork.contrib.django:app" if "afterwork.contrib.django.bridge" in sys.modules else None
+    is_django = "afterwork.contrib.django.bridge" in sys.modules and _DJANGO_VARIABLE in os.environ
+    return "afterwork.contrib.django:app" if is_django else None

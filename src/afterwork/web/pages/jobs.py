@@ -6,15 +6,16 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from afterwork.model.errors import AfterworkError, InvalidInput
+from afterwork.model.errors import AfterworkError, Conflict, InvalidInput, NotFound
 from afterwork.model.filter import parse_filter, unquoted
 from afterwork.model.gaps import Gaps
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Status
 from afterwork.web.pages.forms import Asked, read
-from afterwork.web.pages.graph import graph_of
+from afterwork.web.pages.graph import graph_of_job
 from afterwork.web.pages.paging import JobSearch
 from afterwork.web.pages.rendering import go_to, render
+from afterwork.web.pages.wording import waits
 from afterwork.web.problems import problem_of
 from afterwork.web.site import Caller, Core
 
@@ -30,6 +31,8 @@ def find(request: Request, app: Core, user: Caller, q: str = "") -> Response:
     if member := _JSON_MEMBER.fullmatch(q.strip()):
         return go_to(request, "/jobs", where=f"{member[1]}={member[2]}")
     text = unquoted(q.strip())
+    with suppress(InvalidInput, NotFound):
+        return go_to(request, f"/batches/{app.batches.get(text).id}")
     with suppress(InvalidInput):
         return go_to(request, f"/jobs/{parse_id(text)}")
     with suppress(InvalidInput):
@@ -64,9 +67,24 @@ def search(request: Request, app: Core, user: Caller, asked: Asked) -> Response:
 @routes.get("/jobs/{job_id}")
 def job_page(request: Request, app: Core, user: Caller, job_id: str) -> Response:
     job = app.jobs.get(job_id, decrypt=user.admin)
-    return render(request, "job", job=job, graph=graph_of(app, job))
+    return render(request, "job", job=job, graph=graph_of_job(app, job))
 
 
 @routes.post("/jobs/{job_id}/run-now")
 def run_now(request: Request, app: Core, user: Caller, job_id: str) -> Response:
-    return go_to(request, f"/jobs/{app.jobs.run_now(job_id, by=user.name).id}", "The job is due now.")
+    try:
+        job = app.jobs.run_now(job_id, by=user.name)
+        notice = f"It is due now, but waits for {waits(job.waiting_for)}." if job.waiting_for else "It is due now."
+    except Conflict as refusal:
+        notice = str(refusal)
+    return go_to(request, f"/jobs/{parse_id(job_id)}", notice)
+
+
+@routes.post("/jobs/{job_id}/approve")
+def approve(request: Request, app: Core, user: Caller, job_id: str) -> Response:
+    try:
+        job = app.jobs.approve(job_id, by=user.name)
+        notice = f"Approved. It still waits for {waits(job.waiting_for)}." if job.waiting_for else "Approved."
+    except Conflict as refusal:  # as after a second click
+        notice = str(refusal)
+    return go_to(request, f"/jobs/{parse_id(job_id)}", notice)

@@ -14,6 +14,7 @@ routes = APIRouter()
 
 _OVERVIEW_QUEUES = 12
 _OVERVIEW_WORKERS = 8
+_MOST_KEYS = 10
 
 _QueueRow = tuple[QueueInfo, Chart]
 
@@ -54,7 +55,8 @@ def queues_page(request: Request, app: Core) -> Response:
 def tasks_page(request: Request, app: Core, last: str = "1h") -> Response:
     tasks = app.monitor.tasks(check_choice(last, "range", RANGES))
     idle = sorted(app.tasks.keys() - {one.task for one in tasks})
-    return render(request, "tasks", tasks=tasks, idle=idle, ranges=RANGES, last=last)
+    keys = app.limits.list(limit=_MOST_KEYS)
+    return render(request, "tasks", tasks=tasks, idle=idle, keys=keys, ranges=RANGES, last=last)
 
 
 @routes.get("/workers")

@@ -2,15 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from afterwork.model.durations import roughly
+from afterwork.model.job import Wait
+from afterwork.model.results import Batch
 
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+_AWAITED = {"job": "jobs", "batch": "batches"}
 _JSON_TOKEN = re.compile(
     r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<string>"(?:[^"\\]|\\.)*+"?)|(?P<literal>[-\w][\w.+-]*)|(?P<plain>[^"\w-]+)'
 )
@@ -47,6 +51,25 @@ def relative(at: datetime, now: datetime) -> str:
 
 def between(start: datetime, end: datetime) -> str:
     return roughly(max(0, (end - start).total_seconds()))
+
+
+def batch_state(batch: Batch) -> str:
+    if batch.unfinished:
+        return "running"
+    return "cancelled" if batch.cancelled_at else "failed" if batch.failed else "completed"
+
+
+def share_ended(batch: Batch) -> float:
+    return 1 - batch.unfinished / (batch.total or 1)
+
+
+def waits(waiting_for: Sequence[Wait]) -> str:
+    """What a job waits for, in words that follow "waits for"."""
+    kinds: Counter[str] = Counter(wait.kind for wait in waiting_for)
+    parts = [f"{kinds[kind]:,} {name if kinds[kind] > 1 else kind}" for kind, name in _AWAITED.items() if kinds[kind]]
+    parts += [str(wait) for wait in waiting_for if wait.kind not in _AWAITED]
+    ended = sum(wait.outcome is not None for wait in waiting_for)
+    return " and ".join(parts) + (f"; {ended:,} ended without completing" if ended else "")
 
 
 def json_tokens(value: object) -> Iterator[tuple[str, str]]:
