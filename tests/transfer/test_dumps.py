@@ -1,10 +1,15 @@
 """Imports of other queues' tables as they are dumped, and of jobs that have run again since."""
 
+import csv
 import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from afterwork.model.reprs import read_repr
+from afterwork.transfer import cells, files, plain_json
 from support import AT_ONCE, folder_url, ids, passes, tiers_to
 
 
@@ -117,3 +122,57 @@ def test_a_later_export_brings_the_attempts_that_a_job_has_had_since(sqlite_app,
         assert other.jobs.list() == sqlite_app.jobs.list()
         sqlite_app.jobs.retry(job.id)
     assert len(other.jobs.get(job.id).attempts) == 2
+
+
+NUMBERS = st.from_regex(r"-?(0|[1-9][0-9]{0,20})(\.0{0,6}[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?", fullmatch=True)
+TEXTS = st.text("aé'\"\\/\n (,)None.01e:", max_size=6)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXTS | st.decimals(0, 9) | st.uuids(),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(TEXTS | st.integers(), inner, max_size=3)
+    ),
+    max_leaves=4,
+)
+
+
+@given(NUMBERS | st.builds(json.dumps, TEXTS, ensure_ascii=st.booleans()))
+def test_an_object_is_passed_on_as_text_only_if_decoding_would_change_nothing(value):
+    text = f'{{"a": [1, {value}]}}'
+    assert plain_json.objects([text])[0] in (None, cells.encode(cells.decode(text)))
+
+
+@given(VALUES)
+def test_the_quick_way_reads_a_repr_as_the_thorough_one_does(value):
+    text = repr({"a": value})
+    expected = cells.encode(read_repr(text))
+    assert cells.encode(cells.arguments(json.dumps(text))) == expected
+    assert plain_json.objects([json.dumps(text)])[0] in (None, expected)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_file_reads_alike_wherever_its_blocks_end(make_app, monkeypatch, suffix):
+    payloads = [{"n": 1}, {"n": "é\u2028\r\n"}, "{'n': 1.50}", {"n": 2.5}, None, [1], {"n": {"...": "..."}}] * 2
+    rows = [
+        {"id": n, "task": "t", "status": "ok", "ended_at": "2025-01-01", "payload": one}
+        for n, one in enumerate(payloads)
+    ]
+    as_text = json.JSONEncoder(ensure_ascii=False, indent=1).encode
+    with open(f"in.{suffix}", "w", newline="") as file:
+        if suffix == "jsonl":
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
+        else:
+            lines = ([*[*row.values()][:-1], as_text(row["payload"])] for row in rows)
+            csv.writer(file).writerows([rows[0], *lines])
+    read = []
+    for size in (10**6, 1, 150):
+        monkeypatch.setattr(files, "_BLOCK_CHARACTERS", size)
+        app = make_app(f"sqlite:///{size}.db")
+        read.append((app.jobs.import_file(f"in.{suffix}"), app.jobs.list()))
+    assert read[0] == read[1] == read[2] and (read[0][0].imported, read[0][0].unparsed) == (14, 2)
+
+
+def test_a_dump_lists_earlier_attempts_whatever_the_case_of_its_header(sqlite_app):
+    header = "id,state,queue,worker,attempt,args,tags,errors,attempted_by,inserted_at,attempted_at,cancelled_at,"
+    row = '2,discarded,q,Pay,2,{},{},"[{""at"": ""2025-03-15T09:00:01Z"", ""error"": ""no"", ""attempt"": 1}]",{n1},'
+    load(sqlite_app, f"{header.upper()}completed_at,discarded_at\n{row}2025-03-15,2025-03-16,,,2025-03-17\n")
+    assert [(one.worker, one.error) for one in sqlite_app.jobs.list()[0].attempts] == [("unknown", "no"), ("n1", None)]

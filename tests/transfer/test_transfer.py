@@ -133,6 +133,7 @@ GOOD = "id,task,status,finished_at\n" + "".join(f"{n},t,completed,2025-01-01\n" 
     [
         ("in.csv", GOOD + "x,t,compleet,2025-01-01\n", "line 1502: Unknown status 'compleet'"),
         ("in.csv", GOOD + "x,t,dead,01/02/2025\n", "line 1502: .*--date-order"),
+        ("in.csv", GOOD + "Total,1500,,\n", "line 1502: A row needs its status"),
         ("in.csv", GOOD + "x,t,dead,\n", "line 1502: .*finished_at"),
         ("in.csv", GOOD + "x,t,dead\n", "line 1502 has 3 values"),
         ("in.csv", GOOD + 'x,"t,dead,2025-01-01\n', "line 1502 is not valid CSV"),

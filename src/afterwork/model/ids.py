@@ -2,8 +2,11 @@
 
 import hashlib
 import re
+import struct
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 from uuid import UUID
 
 import msgspec
@@ -19,6 +22,7 @@ _HOUR_MS = 3_600_000
 _SLACK_MS = 3000
 FINGERPRINT_SIZE = 3
 TAIL = slice(14, None)  # what follows an id's time
+_CANONICAL = re.compile("[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
 _WITH_VARIANT = {f"{digit:x}": f"{digit & 3 | 8:x}" for digit in range(16)}
 
 
@@ -80,11 +84,11 @@ def ids_made_after(job_id: str, soonest: int, latest: int) -> tuple[str, str]:
     return _bound(low, LOWEST_ID), _bound(high, HIGHEST_ID)
 
 
-def parse_ids(values: Sequence[object]) -> list[str]:
-    try:
-        return msgspec.to_builtins(msgspec.convert(values, list[UUID]))  # type: ignore[no-any-return]
-    except msgspec.ValidationError:
-        return [*map(parse_id, values)]
+def parse_ids(values: Sequence[Any]) -> Sequence[str]:
+    with suppress(TypeError):
+        if all(map(_CANONICAL.fullmatch, values)):
+            return values
+    return [*map(parse_id, values)]
 
 
 def derived_id(created_at: int, seed: str) -> str:
@@ -93,11 +97,11 @@ def derived_id(created_at: int, seed: str) -> str:
 
 
 def derived_ids(seconds: Sequence[int], seeds: Iterable[str]) -> list[str]:
-    heads = {second: _bound(second * 1000, "") for second in set(seconds)}
+    times = struct.pack(f">{len(seconds)}Q", *[second * 1000 for second in seconds]).hex(" ", 8).split()
     hashes = [hashlib.sha256(seed.encode()).hexdigest() for seed in seeds]
     return [
-        f"{heads[second]}-7{bits[1:4]}-{_WITH_VARIANT[bits[4]]}{bits[5:8]}-{bits[8:20]}"
-        for second, bits in zip(seconds, hashes, strict=True)
+        f"{at[4:12]}-{at[12:]}-7{bits[1:4]}-{_WITH_VARIANT[bits[4]]}{bits[5:8]}-{bits[8:20]}"
+        for at, bits in zip(times, hashes, strict=True)
     ]
 
 

@@ -5,13 +5,16 @@ import csv
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from functools import lru_cache
+from itertools import repeat
+from operator import itemgetter, sub
 from typing import Any
 from uuid import UUID
 
 import msgspec
+from msgspec import Raw
 
 from afterwork.model.contents import MAX_DEPTH
 from afterwork.model.errors import InvalidInput, unknown_name
@@ -20,6 +23,7 @@ from afterwork.model.job import Status
 from afterwork.model.reprs import UNREAD, read_repr
 from afterwork.model.text import as_word
 from afterwork.model.values import check_size, is_shallow
+from afterwork.transfer import plain_json
 
 STATUSES = {status.value: status.value for status in Status} | {
     word: status
@@ -37,21 +41,21 @@ STATUSES = {status.value: status.value for status in Status} | {
 FINAL = frozenset(status.value for status in Status if status.is_final)
 
 _EMPTY = frozenset(("", "NULL", "null", "\\N", "None"))
-_UNIX_TIME = re.compile(r"([0-9]{9,10})(?:\.([0-9]+)|([0-9]{3}|[0-9]{6}))?")
+_UNIX_TIME = re.compile(r"([0-9]{9,10})(?:\.([0-9]+)|([0-9]{3}|[0-9]{6})(?:\.0)?)?")
 _HEXADECIMAL = re.compile(r"\\x(?:[0-9a-f]{2})+")
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST, _LATEST = to_micros("0002-01-02"), to_micros("9998-12-30")
 _EXACT_DIGITS = 15
 _PICKLE = b"\x80"
 
 
-def _number(text: str) -> float | Decimal:
+def exact_number(text: str) -> float | Decimal:
     if len(text) <= _EXACT_DIGITS and "e" not in text and "E" not in text:
         return float(text)
     return float(text) if Decimal(repr(float(text))) == Decimal(text) else Decimal(text)
 
 
-decode = msgspec.json.Decoder(float_hook=_number).decode
+decode = msgspec.json.Decoder(float_hook=exact_number).decode
 encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 NOT_JSON = (ValueError, RecursionError, ArithmeticError, msgspec.DecodeError)
 
@@ -66,6 +70,9 @@ def status_of(word: str) -> str:
 
 def filled(values: Sequence[Any]) -> list[Any]:
     """A file's text without its padding, and None for every way to write nothing."""
+    with suppress(TypeError):
+        stripped = [*map(str.strip, values)]
+        return stripped if _EMPTY.isdisjoint(stripped) else [None if text in _EMPTY else text for text in stripped]
     return [(None if (text := v.strip()) in _EMPTY else text) if type(v) is str else v for v in values]
 
 
@@ -78,14 +85,17 @@ def binary(values: Sequence[Any]) -> Sequence[Any]:
 
 def times(values: Sequence[Any], name: str, order: DateOrder | None = None, zone: tzinfo = UTC) -> list[Any]:
     """Microseconds, or None."""
-    with suppress(TypeError, ValueError):
-        if {value[4:5] for value in values if value is not None} == {"-"}:
-            moments = [None if value is None else datetime.fromisoformat(value) for value in values]
-            naive = next(filter(None, moments)).tzinfo is None
-            epoch = _EPOCH.replace(tzinfo=None) if naive and zone is UTC else _EPOCH
-            read = [None if moment is None else (moment - epoch) // _MICROSECOND for moment in moments]
-            if min(filter(None, read)) > _EARLIEST and max(filter(None, read)) < _LATEST:
-                return read
+    known = [value for value in values if value is not None] if None in values else values
+    if not known:
+        return [*values]
+    with suppress(TypeError, ValueError, LookupError):
+        if {*map(itemgetter(4), known)} == {"-"}:
+            moments = [*map(datetime.fromisoformat, known)]
+            epoch = _EPOCH.replace(tzinfo=None) if moments[0].tzinfo is None and zone is UTC else _EPOCH
+            read = [(d.days * 86_400 + d.seconds) * SECOND + d.microseconds for d in map(sub, moments, repeat(epoch))]
+            if min(read) > _EARLIEST and max(read) < _LATEST:
+                remaining = iter(read)
+                return read if known is values else [None if value is None else next(remaining) for value in values]
     return [None if value is None else time(value, name, order, zone) for value in values]
 
 
@@ -106,6 +116,9 @@ def time(value: Any, name: str, order: DateOrder | None = None, zone: tzinfo = U
 
 def unwrap(value: Any) -> Any:
     """The JSON that a text holds. Other text stays text, and a pickle is never opened."""
+    if type(value) is Raw:
+        value = decode(value)
+        return unwrap(value) if type(value) is str else _untyped(value)
     if type(value) is bytes:
         try:
             return _untyped(decode(value)) if b'"__type__"' in value else decode(value)
@@ -123,6 +136,8 @@ def arguments(value: Any) -> Any:
     """Celery stores arguments as JSON that holds Python's repr of them."""
     read = unwrap(value)
     if type(read) is str and read.startswith(("{", "[", "(")):
+        with suppress(*NOT_JSON):
+            return decode(plain_json.from_repr(read))
         fields = read_repr(read)
         return read if type(fields) is dict and len(fields) == 1 and UNREAD in fields else fields
     if type(value) is bytes and value.startswith(_PICKLE):

@@ -16,7 +16,7 @@ from afterwork.model.instants import DateOrder, to_datetime
 from afterwork.model.job import MAX_PRIORITY, Outcome, Reason
 from afterwork.model.record import MAX_ATTEMPTS, Record, decode_record, encode_record
 from afterwork.model.text import between, check_choice, check_int, check_name, check_queue
-from afterwork.transfer import cells
+from afterwork.transfer import cells, plain_json
 from afterwork.transfer.foreign import Rows
 
 _FIELDS = msgspec.structs.fields(Record)
@@ -79,11 +79,13 @@ class ExportParser:
             column = [value.strip().removeprefix("'") or None for value in column]  # the guard against formulas
         elif self.form == "csv":
             column = [None] * len(column)
-        if kind == "text" or column.count(None) == len(column):
+        if kind == "text" or name == "payload" or column.count(None) == len(column):
             return column
         if kind == "time":
             return self._times(column, name)
         if kind == "int":
+            if {*map(type, column)} == {int}:
+                return column
             return [one if type(one) is int or one is None else _whole_number(one, name) for one in column]
         if self.form != "json":
             column = [_decode(v.lower() if kind == "bool" else v, name) if type(v) is str else v for v in column]
@@ -111,6 +113,12 @@ class ExportParser:
             raise InvalidInput(f"{name} is out of range.") from None
         return column
 
+    def _json(self, value: Any, ready: bytes | None, name: str, limit: int) -> bytes:
+        if ready and len(ready) <= limit and (type(value) is Raw or (self.form != "json" and value[0] == "{")):
+            return ready
+        is_text = type(value) is Raw or (name == "payload" and self.form != "json")
+        return cells.to_json(_decode(value, name) if is_text else value, name, limit)
+
     def _field(self, field: msgspec.structs.FieldInfo, column: Sequence[Any]) -> Sequence[Any]:
         name, absent = field.name, column.count(None)
         if absent and field.required:
@@ -119,9 +127,14 @@ class ExportParser:
             return [field.default] * absent
         if field.type is Raw or name == "extra":
             limit, kind = self.max_size * 4 // 3 + 100, Raw if field.type is Raw else bytes.decode  # once encrypted
-            return [field.default if one is None else kind(cells.to_json(one, name, limit)) for one in column]
+            ready = plain_json.objects(column) if name == "payload" else [None] * len(column)
+            return [
+                field.default if one is None else kind(self._json(one, text, name, limit))
+                for one, text in zip(column, ready, strict=True)
+            ]
         try:
-            typed = msgspec.convert([field.default if one is None else one for one in column], list[field.type])  # type: ignore[name-defined]
+            given = [field.default if one is None else one for one in column] if absent else column
+            typed = msgspec.convert(given, list[field.type])  # type: ignore[name-defined]
         except msgspec.ValidationError as error:
             raise InvalidInput(f"{name}: {str(error).replace('$[0]', name).removesuffix(f' - at `{name}`')}.") from None
         if check := _CHECKS.get(name):
@@ -131,6 +144,8 @@ class ExportParser:
 
 
 def _stamps(given: Mapping[str, Sequence[Any]]) -> list[Stamp | None]:
+    if not any(given["archived_at"]):
+        return [None] * len(given["archived_at"])
     written = [*zip(given["archived_at"], map(str, given["archival_reason"]), given["archived_by"], strict=True)]
     checked = {
         (at, why, by): Stamp(at, check_choice(why, "reason", Reason).value, check_name(by, "archived_by"))
@@ -147,7 +162,7 @@ def _with_extra_read(record: Record) -> Record:
         raise InvalidInput(f"{error}.") from None
 
 
-def _decode(text: str, name: str) -> Any:
+def _decode(text: str | Raw, name: str) -> Any:
     try:
         return cells.decode(text)
     except cells.NOT_JSON as error:

@@ -1,24 +1,30 @@
 """Reads a CSV, JSON Lines or Parquet file in chunks of rows, with the line on which each row starts."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+from msgspec import Raw
+
 from afterwork.archive.format.columns import COLUMNS
 from afterwork.model.errors import InvalidInput, needs_extra
-from afterwork.model.segment import BATCH_BYTES
 from afterwork.transfer import cells
 from afterwork.transfer.columns import REQUIRED, Columns, Matched
 from afterwork.transfer.foreign import Rows
 
 MAX_LINE_CHARACTERS = 64 << 20
 
-_CHUNK_ROWS = 2000
+_BLOCK_CHARACTERS = 256 << 10
 _LINES_ABOVE_HEADER = 50
+_NO_LINE_ENDS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # to CSV and JSON, unlike to `splitlines`
 _SEPARATORS = ",;\t|"
+
+_Shapes = Mapping[tuple[str, ...], tuple[Sequence[int], Sequence[Iterable[Any]]]]
 
 
 class Chunk(NamedTuple):
@@ -49,42 +55,58 @@ def read_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
         raise InvalidInput(f"it cannot be read: {error.strerror or error}.") from None
 
 
-class _Lines:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.read = 0  # characters
+def _blocks(path: Path) -> Iterator[list[str]]:
+    """The file's lines, a few hundred at a time."""
+    # Undecodable bytes become lone surrogates, so that the message can name their line.
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        before = 0
+        while text := file.read(min(_BLOCK_CHARACTERS, MAX_LINE_CHARACTERS)):
+            text += file.readline(MAX_LINE_CHARACTERS + 1)
+            lines = _split(text)
+            if len(text) > MAX_LINE_CHARACTERS or not (text.isascii() or _is_utf8(text)):
+                for number, line in enumerate(lines, before + 1):
+                    if len(line) > MAX_LINE_CHARACTERS:
+                        raise InvalidInput(f"line {number} is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
+                    if not _is_utf8(line):
+                        raise InvalidInput(f"line {number} is not UTF-8 text; save the file as UTF-8.")
+            before += len(lines)
+            yield lines
 
-    def __iter__(self) -> Iterator[str]:
-        # Undecodable bytes become lone surrogates, so that the message can name their line.
-        with self._path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-                self.read += (size := len(line))
-                if size > MAX_LINE_CHARACTERS:
-                    raise InvalidInput(f"line {number} is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
-                try:
-                    _ = line.isascii() or line.encode()
-                except UnicodeEncodeError:
-                    raise InvalidInput(f"line {number} is not UTF-8 text; save the file as UTF-8.") from None
-                yield line
+
+def _split(text: str) -> list[str]:
+    if not any(map(text.__contains__, _NO_LINE_ENDS)):
+        return text.splitlines(keepends=True)
+    return io.StringIO(text, newline="").readlines()
+
+
+def _is_utf8(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def _json_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
-    match, source, end, count = lru_cache(256)(columns.match), _Lines(path), BATCH_BYTES, 0
-    shapes: dict[tuple[str, ...], tuple[list[int], list[Iterable[Any]]]] = {}
-
-    def chunks() -> Iterator[Chunk]:
-        for names, (numbers, rows) in shapes.items():
+    match, first, usual = lru_cache(256)(columns.match), 1, None
+    for lines in _blocks(path):
+        numbers = range(first, (first := first + len(lines)))
+        for names, (own_numbers, rows) in ((usual and usual.read(lines, numbers)) or _by_shape(lines, numbers)).items():
             try:
                 matched = match(names)
             except InvalidInput as error:
-                raise InvalidInput(f"line {numbers[0]}: {error}") from None
+                raise InvalidInput(f"line {own_numbers[0]}: {error}") from None
             if missing := [name for name in columns.missing(matched) if name in REQUIRED[:3]]:
                 raise InvalidInput(
-                    f"line {numbers[0]} has no {', '.join(missing)}; --column names another key for one."
+                    f"line {own_numbers[0]} has no {', '.join(missing)}; --column names another key for one."
                 )
-            yield from _chunks(names, matched, rows, numbers, "json")
+            usual = _shape(names, matched.get("payload", ()))
+            yield from _chunks(names, matched, rows, own_numbers, "json")
 
-    for number, line in enumerate(source, 1):
+
+def _by_shape(lines: list[str], numbers: Sequence[int]) -> _Shapes:
+    shapes: dict[tuple[str, ...], tuple[list[int], list[Iterable[Any]]]] = {}
+    for number, line in zip(numbers, lines, strict=True):
         try:
             given = cells.decode(line)
             if type(given) is not dict:
@@ -95,22 +117,53 @@ def _json_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
             raise InvalidInput(f"line {number} is not one whole JSON object ({error}).") from None
         if "model" in given and isinstance(given.get("fields"), dict):  # Django's dumpdata
             given = given["fields"] | ({"id": given["pk"]} if isinstance(given.get("pk"), str) else {})
-        numbers, rows = shapes.get(names := tuple(given)) or shapes.setdefault(names, ([], []))
-        numbers.append(number)
+        own_numbers, rows = shapes.get(names := tuple(given)) or shapes.setdefault(names, ([], []))
+        own_numbers.append(number)
         rows.append(given.values())
-        if (count := count + 1) == _CHUNK_ROWS or source.read >= end:
-            yield from chunks()
-            shapes, end, count = {}, source.read + BATCH_BYTES, 0
-    yield from chunks()
+    return shapes
+
+
+class _Shape:
+    """Reads lines that all have these keys, much faster. It leaves a payload that is an object as its text."""
+
+    def __init__(self, names: tuple[str, ...], payload: tuple[str, ...]) -> None:
+        self._names, self._payload = names, [*map(names.index, payload)]
+        fields = {f"f{at}": name for at, name in enumerate(names)}
+        kinds = [(field, Raw if name in payload else Any) for field, name in fields.items()]
+        row = msgspec.defstruct("Row", kinds, rename=fields, forbid_unknown_fields=True, gc=False)
+        self._decode = msgspec.json.Decoder(row, float_hook=cells.exact_number).decode
+
+    def read(self, lines: list[str], numbers: Sequence[int]) -> _Shapes | None:
+        try:
+            rows = [*map(msgspec.structs.astuple, map(self._decode, lines))]
+        except cells.NOT_JSON:
+            return None
+        if all(memoryview(row[at])[0] == ord("{") for at in self._payload for row in rows):
+            return {self._names: (numbers, rows)}
+        return None
+
+
+@lru_cache(16)
+def _shape(names: tuple[str, ...], payload: tuple[str, ...]) -> _Shape | None:
+    try:
+        return _Shape(names, payload)
+    except ValueError:  # a key that would need an escape
+        return None
 
 
 def _csv_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    source = _Lines(path)
-    lines = iter(source)
+    size = 0
+
+    def counted(block: list[str]) -> list[str]:
+        nonlocal size
+        size += sum(map(len, block))
+        return block
+
+    lines = chain.from_iterable(map(counted, _blocks(path)))
     skipped, separator, first = _find_header(lines, columns)
     reader = csv.reader(chain([first], lines), delimiter=separator, strict=True, skipinitialspace=True)
-    number, end = skipped + 1, BATCH_BYTES
+    number = skipped + 1
     rows: list[list[str]] = []
     numbers: list[int] = []
     try:
@@ -127,9 +180,9 @@ def _csv_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
                     row = [*row, *[""] * len(header)][: len(header)]
                 rows.append(row)
                 numbers.append(number)
-                if len(rows) == _CHUNK_ROWS or source.read >= end:
+                if size > _BLOCK_CHARACTERS:
                     yield from _chunks(names, matched, rows, numbers, "csv")
-                    rows, numbers, end = [], [], source.read + BATCH_BYTES
+                    rows, numbers, size = [], [], 0
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InvalidInput(f"line {number} is not valid CSV ({error}).") from None

@@ -20,7 +20,7 @@ from afterwork.model.matching import SOURCE_TAG, import_seed
 from afterwork.model.record import MAX_ATTEMPTS, MAX_ERROR, MAX_TRACEBACK, NULL, AttemptRecord, LogRecord, Record
 from afterwork.model.text import as_word, check_name, check_queue, check_tags, storable
 from afterwork.model.values import check_size
-from afterwork.transfer import cells
+from afterwork.transfer import cells, plain_json
 
 LOGGER = "afterwork.import"
 
@@ -28,6 +28,7 @@ Column = Sequence[Any]
 
 _LONGEST_ID = 180
 _SPREADSHEET_NUMBER = re.compile(r"([0-9]+)\.0+|[0-9][.,][0-9]+E\+[0-9]+")
+_NO_ARGUMENTS = (None, '"()"', '"[]"', "[]", "()")
 _queue = lru_cache(1024)(check_queue)
 _task = lru_cache(1024)(lambda name: check_name(name, "A task name"))
 
@@ -67,6 +68,8 @@ class ForeignParser:
         if "status" not in rows.mapping:
             ends = zip(self._finishes(given), given["error"], strict=True)
             return ["pending" if at is None else "failed" if error else "completed" for at, error in ends]
+        if None in given["status"]:
+            raise InvalidInput("A row needs its status.")
         words = [*map(str, given["status"])]
         return [*map({word: self.status_of(word) for word in set(words)}.__getitem__, words)]
 
@@ -83,12 +86,12 @@ class ForeignParser:
         if None in finishes:
             raise InvalidInput("A finished job needs its finished_at.")
         starts, births = (self._times(given[name], name) for name in ("started_at", "created_at"))
-        tasks = _each_distinct(given["task"], lambda name: _task("unknown" if name is None else str(name)))
-        queues = _each_distinct(given["queue"], lambda name: _queue(self.queue if name is None else str(name)))
+        tasks = _each_distinct(given["task"], lambda name: _task("unknown" if name in (None, "") else str(name)))
+        queues = _each_distinct(given["queue"], lambda name: _queue(self.queue if name in (None, "") else str(name)))
         # To the second, because two exports of one table may differ in their precision.
         seconds = [max((born or ended) // SECOND, 0) for born, ended in zip(births, finishes, strict=True)]
         ids = derived_ids(seconds, map(import_seed, tasks, source_ids))
-        payloads = [Raw(cells.to_json(one, "payload", size)) for one in _payloads(given)]
+        payloads = [*map(Raw, _payloads(given, size))]
         results = [None if one is None else cells.unwrap(one) for one in given["result"]]
         stored = [NULL if one is None else Raw(cells.to_json(one, "result", size)) for one in results]
         logs = [
@@ -108,12 +111,13 @@ class ForeignParser:
             record.tags = (SOURCE_TAG + source_id,)
             if tags and (listed := cells.members(tags)):
                 record.tags = check_tags([*record.tags, *filter(None, (str(tag).strip() for tag in listed))])
+        numbers = next((column for name, column in rows.columns.items() if as_word(name) == "attempt"), None)
         troubles = zip(records, results, given["error"], given["traceback"], given["errors"], strict=True)
         for at, (record, result, error, trace, errors) in enumerate(troubles):
             if error or trace or record.status != "completed":
                 _add_error(record, result, error, trace)
             if errors and (listed := cells.members(errors)):
-                self._add_attempts(record, listed, rows.columns["attempt"][at] if "attempt" in rows.columns else None)
+                self._add_attempts(record, listed, numbers[at] if numbers else None)
         return records
 
     def _add_attempts(self, record: Record, listed: list[Any], last_number: object) -> None:
@@ -156,7 +160,7 @@ class _Given:
         for ours, limit in (("error", MAX_ERROR), ("traceback", MAX_TRACEBACK)):
             if ours in self and any(self[ours]):
                 kept[self._mapping[ours][0]] = [v if v and len(str(v)) > limit else None for v in self[ours]]
-        if "worker" in self and any(map(_is_list, self["worker"][:1])):
+        if "worker" in self and _is_list(next(filter(None, self["worker"]), None)):
             kept[self._mapping["worker"][0]] = [v if "," in str(v) else None for v in self["worker"]]
         names = tuple(sorted(kept, key=as_word))
         try:
@@ -204,14 +208,21 @@ def _source_ids(column: Column) -> list[str]:
     return ids
 
 
-def _payloads(given: _Given) -> list[dict[str, Any]]:
+def _payloads(given: _Given, max_size: int) -> list[bytes]:
     if "call" in given:
         calls = [one if isinstance(one, dict) else {"kwargs": one} for one in map(cells.unwrap, given["call"])]
-        return [_payload(call.get("kwargs"), call.get("args")) for call in calls]
-    named, positional = (
-        [None if one is None else cells.arguments(one) for one in given[name]] for name in ("payload", "args")
-    )
-    return [*map(_payload, named, positional)]
+        return [cells.to_json(_payload(call.get("kwargs"), call.get("args")), "payload", max_size) for call in calls]
+
+    def read(named: Any, positional: Any) -> bytes:
+        return cells.to_json(_payload(cells.arguments(named), cells.arguments(positional)), "payload", max_size)
+
+    first, second = (given["payload"], given["args"]) if "payload" in given else (given["args"], given["payload"])
+    return [
+        text if text and other in _NO_ARGUMENTS and len(text) <= max_size else read(named, positional)
+        for text, other, named, positional in zip(
+            plain_json.objects(first), second, given["payload"], given["args"], strict=True
+        )
+    ]
 
 
 def _payload(named: Any, positional: Any) -> dict[str, Any]:

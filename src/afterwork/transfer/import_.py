@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp, reseal_all, store_locally
+from afterwork.archive.query.search import BATCH_JOBS
 from afterwork.model.errors import InvalidInput, UnsupportedFormat
 from afterwork.model.ids import TAIL
 from afterwork.model.instants import SECOND, DateOrder
 from afterwork.model.matching import SOURCE_TAG, is_partly_unread
-from afterwork.model.needles import may_be_unread
+from afterwork.model.needles import UNREAD_MARKS, may_be_unread
 from afterwork.model.record import Record, decode_record
 from afterwork.model.results import ImportResult, OnProgress
+from afterwork.model.segment import BATCH_BYTES
 from afterwork.model.text import check_choice, check_queue
 from afterwork.store import finished, journal
 from afterwork.store.journal import Operation
@@ -27,8 +29,10 @@ from afterwork.transfer.columns import FOREIGN, Columns
 from afterwork.transfer.exported import ExportParser
 from afterwork.transfer.files import Chunk, read_chunks
 from afterwork.transfer.foreign import ForeignParser, Rows
-from afterwork.transfer.intake import Admitted, Earlier, Intake, alias_of
+from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake, alias_of
 from afterwork.transfer.spool import Spool
+
+_UNREAD_HINTS = [mark.rstrip(b'":') for mark in UNREAD_MARKS]  # which are quicker to look for
 
 
 @dataclass(frozen=True)
@@ -53,25 +57,27 @@ class _Parsed(NamedTuple):
 class _Repeats:
     """Finds two rows for one run of one job that differ. It keeps 24 bytes of each row."""
 
-    _BUCKETS = 256
+    _AT_ONCE = 1_000_000
 
     def __init__(self) -> None:
-        self._buckets = [array("q") for _ in range(self._BUCKETS)]
+        self._runs, self._lines, self._numbers = array("q"), array("q"), array("q")
 
     def note(self, runs: Iterator[object], lines: Iterator[bytes], numbers: Iterator[int]) -> None:
-        buckets, count = self._buckets, self._BUCKETS
-        for noted in zip(map(hash, runs), map(hash, lines), numbers, strict=True):
-            buckets[noted[0] % count].extend(noted)
+        self._runs.extend(map(hash, runs))
+        self._lines.extend(map(hash, lines))
+        self._numbers.extend(numbers)
 
     def first_conflict(self) -> tuple[int, int] | None:
         """The numbers of the later row and of the earlier one."""
-        conflicts = []
-        for bucket in self._buckets:
+        conflicts, parts = [], len(self._runs) // self._AT_ONCE + 1
+        for part in range(parts):
+            own = self._runs if parts == 1 else array("q", [run for run in self._runs if run % parts == part])
+            if len(set(own)) == len(own):
+                continue
             seen: dict[int, tuple[int, int]] = {}
-            if len(set(bucket[::3])) < len(bucket) // 3:
-                for number, run, line in sorted(zip(bucket[2::3], bucket[::3], bucket[1::3], strict=True)):
-                    if seen.setdefault(run, (line, number))[0] != line:
-                        conflicts.append((number, seen[run][1]))
+            for run, line, number in zip(self._runs, self._lines, self._numbers, strict=True):
+                if run % parts == part and seen.setdefault(run, (line, number))[0] != line:
+                    conflicts.append((max(number, seen[run][1]), min(number, seen[run][1])))
         return min(conflicts, default=None)
 
 
@@ -113,6 +119,7 @@ class Import:
 
     def _check(self, checked: Spool[_Batch], undated: Spool[list[tuple[str, str]]], result: ImportResult) -> int:
         total, repeats, unit = 0, _Repeats(), "line"
+        batch, size = _Batch([], [], {}), 0
         for chunk in read_chunks(self._path, self._columns):
             records, stamps, places = self._parse_or_name(chunk)
             result.unfinished += len(chunk.numbers) - len(records)
@@ -120,7 +127,7 @@ class Import:
                 continue
             rows, aliases, unit = finished.to_rows(records), {}, chunk.unit
             lines = [row[-1] for row in rows]
-            if may_be_unread(b"".join(lines)):
+            if any(map(b"".join([record.payload for record in records]).__contains__, _UNREAD_HINTS)):
                 doubtful = (record for record, line in zip(records, lines, strict=True) if may_be_unread(line))
                 result.unparsed += sum(map(is_partly_unread, doubtful))
             runs: Iterator[object] = (record.id for record in records)
@@ -132,8 +139,15 @@ class Import:
                     undated.add([(record.id, record.tags[0].removeprefix(SOURCE_TAG)) for record in records])
                     self._undated_queues.update(record.queue for record in records)
             repeats.note(runs, iter(lines), map(chunk.numbers.__getitem__, places))
-            checked.add(_Batch(rows, stamps, aliases))
-            total += len(rows)
+            batch.aliases.update({at + len(batch.rows): alias for at, alias in aliases.items()})
+            batch.rows.extend(rows)
+            batch.stamps.extend(stamps)
+            total, size = total + len(rows), size + sum(map(len, lines))
+            if size >= BATCH_BYTES or len(batch.rows) >= BATCH_ROWS:
+                checked.add(batch)
+                batch, size = _Batch([], [], {}), 0
+        if batch.rows:
+            checked.add(batch)
         if conflict := repeats.first_conflict():
             later, first = conflict
             raise InvalidInput(f"{unit} {later}: An earlier row has the same id, but other contents ({unit} {first}).")
@@ -185,7 +199,9 @@ class Import:
         entries += [(decode_record(row[-1]), stamp) for row, stamp in new if stamp]
         finished.add_rows(tx, [row for row, stamp in new if stamp is None])
         finished.add(tx, [record for record, stamp in entries if stamp is None])
-        for sealed in reseal_all([(record, stamp) for record, stamp in entries if stamp], self._context.archival):
-            store_locally(tx, sealed)
+        archived = [(record, stamp) for record, stamp in entries if stamp]
+        for start in range(0, len(archived), BATCH_JOBS):
+            for sealed in reseal_all(archived[start : start + BATCH_JOBS], self._context.archival):
+                store_locally(tx, sealed)
         journal.record(tx, self._operation, len(new) + len(admitted.records))
         return admitted

@@ -26,7 +26,9 @@ Verdict = Literal["new", "updated", "present", "erased"]
 Earlier = Mapping[str, str]
 Here = Mapping[str, Record]
 
-_MILLISECOND = 1000
+BATCH_ROWS = 5000
+
+_MILLISECOND, _HOUR = 1000, 3600 * SECOND
 
 
 @dataclass
@@ -129,8 +131,9 @@ def _places(record: Record, earlier: Earlier) -> list[str]:
     """Every id under which the job may be here. The last is for a run that cannot join the job of the first."""
     if not _is_foreign(record):
         return [record.id]
-    mark = zlib.crc32(encode_record(record)) % 999 + 1
-    apart = retimed(record.id, max(record.finished_at or 0, 0) // SECOND * SECOND + mark * _MILLISECOND)
+    # Anywhere in the hour of its finish, but on no whole second, as the others are.
+    mark = zlib.crc32(encode_record(record)) % (_HOUR // _MILLISECOND) | 1
+    apart = retimed(record.id, max(record.finished_at or 0, 0) // _HOUR * _HOUR + mark * _MILLISECOND)
     return [record.id, *filter(None, (alias_of(record), earlier.get(record.id[TAIL]))), apart]
 
 

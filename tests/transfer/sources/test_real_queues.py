@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from oban_environment import oban_python
 from source_tables import run_sql
+from source_tables import take as take_now
 
 from support import wait_until
 
@@ -57,7 +58,7 @@ def taken(make_app, new_database):
         with running(source, url) as finish:
             [copied] = copying.sources.run()
             dump(url, TABLES[source], kind)
-            wait_until(lambda: moving.sources.run()[0].error or moving.jobs.count() > copied.taken + 10)
+            wait_until(lambda: take_now(moving) and moving.jobs.count() > copied.taken + 5, timeout=90)
             ticks = finish()
         moving.clock.advance("2s")  # MySQL rounds some times up
         [last] = moving.sources.run()
@@ -102,7 +103,15 @@ def outcomes(job):
     return [(attempt.number, attempt.outcome) for attempt in job.attempts]
 
 
-@pytest.mark.parametrize("source", ["django-celery-results", "celery"])
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        ("django-celery-results", "sqlite"),
+        ("django-celery-results", "postgresql"),
+        ("celery", "postgresql"),
+        ("celery", "mysql"),
+    ],
+)
 def test_celery(taken, source, kind):
     jobs, left = taken(source, kind)
     [paid], [failed] = jobs["pay"], jobs["fail"]

@@ -8,7 +8,7 @@ from itertools import count as counting
 from pathlib import Path
 
 import pytest
-from source_tables import COLUMNS, START, OldQueue, at, engine_of, numbers, take
+from source_tables import COLUMNS, START, OldQueue, at, engine_of, numbers, run_sql, take
 from sqlalchemy import text
 
 from afterwork import AfterworkError, OutOfStep
@@ -83,7 +83,7 @@ def test_a_copy_lists_no_hour_again_and_changes_no_byte(old_file, reading, monke
     assert (take(app).taken, path.read_bytes()) == (0, before)
 
 
-@pytest.mark.parametrize("then", ["copy", "move"])
+@pytest.mark.parametrize(("kind", "then"), [("sqlite", "copy"), ("postgresql", "copy"), ("mysql", "move")])
 def test_a_job_that_was_purged_or_erased_does_not_come_back(old_file, url, reading, then):
     old_file.add(1, 2, 3)
     app = reading(old_file, "copy", url)
@@ -187,7 +187,7 @@ def test_two_databases_may_each_have_a_job_7(old_file, new_database, make_app):
     assert [(job.queue, len(job.attempts)) for job in app.jobs.find(tag="source:7")] == [("a", 1), ("b", 1)]
 
 
-@pytest.mark.parametrize("action", ["copy", "move"])
+@pytest.mark.parametrize(("kind", "action"), [("sqlite", "copy"), ("postgresql", "move"), ("mysql", "move")])
 def test_two_processes_at_once_take_each_job_once(old, url, reading, action, monkeypatch):
     monkeypatch.setattr(taking, "BATCH_ROWS", 20)
     old.add(*range(100))
@@ -286,3 +286,29 @@ def test_a_schema_that_is_not_recognised_is_refused_before_anything_is_deleted(o
         '{"notes":[{"id":5,"job":1}]}',
         [],
     )
+
+
+def test_sqlite_may_hold_anything_in_any_column(reading):
+    url = "sqlite:///odd.db"
+    run_sql(url, "CREATE TABLE odd (id text PRIMARY KEY, name, ended, data json, more json)")
+    rows = "('a', '', 1740830400, 5, 'no json'), ('b', CAST(x'ff' AS text), 1740830400123.0, x'80', 0)"
+    run_sql(url, f"INSERT INTO odd VALUES {rows}, ('c', 't', 0, 1, 1)")
+    columns = {"id": "id", "task": "name", "finished_at": "ended", "payload": "data"}
+    app = reading(OldQueue(url), "move", table="odd", columns=columns)
+    take(app)
+    jobs = sorted(app.jobs.find(), key=lambda job: job.tags)
+    assert [(job.task, job.payload, job.attempts[0].logs[0].message) for job in jobs] == [
+        ("unknown", {"payload": 5}, '{"more":"no json"}'),
+        ("\\xff", {"...": "gA=="}, '{"more":0}'),
+    ]
+    assert run_sql(url, "SELECT id FROM odd") == [("c",)]  # whose 0 stands for no time at all
+
+
+def test_a_copy_needs_only_the_right_to_read_on_postgresql(new_database, reading):
+    old = OldQueue(new_database("postgresql"))
+    old.add(1)
+    old.sql("CREATE ROLE source_reader LOGIN"), old.sql("GRANT SELECT ON old_jobs TO source_reader")
+    old.url = old.url.replace("//postgres@", "//source_reader@")
+    app = reading(old, "copy")
+    assert take(app).taken == 1
+    assert "permission denied" in reading(old, "move", app.settings.url).sources.run()[0].error

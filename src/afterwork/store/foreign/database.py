@@ -25,11 +25,10 @@ _PLAIN_TEXT = {
 
 class _ForeignSQLite(SQLite):
     def prepare_connection(self, driver: sqlite3.Connection) -> None:
-        if self._checkpoints_by_hand or sqlite_wal.has_reset_bug(sqlite3.sqlite_version_info):
+        if sqlite_wal.has_reset_bug(sqlite3.sqlite_version_info):
             driver.execute("PRAGMA wal_autocheckpoint=0")
         self._checkpoints_by_hand = False  # its owner does that
         driver.execute("PRAGMA synchronous=FULL")
-        driver.text_factory = lambda data: data.decode(errors="backslashreplace")
         driver.create_function("crc32", 1, lambda text: zlib.crc32(str(text).encode()), deterministic=True)
 
 
@@ -50,6 +49,13 @@ class ForeignDatabase(Database):
         def prepared(tx: Tx) -> _T:
             if statement := _PLAIN_TEXT.get(self.dialect.name):
                 self.dialect.run(tx, statement)
+            try:
+                return work(tx)
+            except sqlite3.OperationalError as error:
+                if "Could not decode" not in str(error):
+                    raise
+            # SQLite takes any bytes for text. Reading them so is slower, and seldom needed.
+            tx.driver.text_factory = lambda data: data.decode(errors="backslashreplace")
             return work(tx)
 
         if not self.dialect.exists():

@@ -59,6 +59,11 @@ class Schema(NamedTuple):
     def sql(self) -> str:
         return ".".join(map(self.quote, self.name.split(".", 1)))
 
+    @property
+    def fits_json(self) -> bool:
+        """Whether MySQL can give a row as a JSON array that has just the values which `value` gives."""
+        return self.dialect == "mysql" and all(self.form(name) != "bytes" for name in self.types)
+
     def quote(self, name: str) -> str:
         mark = "`" if self.dialect == "mysql" else '"'
         return f"{mark}{name.replace(mark, mark * 2)}{mark}"
@@ -75,7 +80,7 @@ class Schema(NamedTuple):
         if self.dialect == "sqlite" or form in ("number", "bool", "bytes"):
             return named
         if self.dialect == "mysql":
-            return f"CAST({named} AS CHAR)"
+            return f"CAST({named} AS CHAR)"  # which also keeps JSON_ARRAY from taking JSON for its own
         return f"CAST({f'to_json({named})' if self.types[column].endswith('[]') else named} AS text)"
 
     def size(self) -> str:

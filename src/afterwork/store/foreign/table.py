@@ -14,6 +14,7 @@ HOUR = 3_600_000  # in milliseconds, like every time here
 
 Row = tuple[Any, ...]
 
+_decode_row = msgspec.json.Decoder(tuple[Any, ...]).decode
 _PAGE = 10_000
 _MOST_HOURS_NAMED = 2000
 _HASH = {"postgresql": "hashtext(CAST({} AS text))", "mysql": "CRC32({})", "sqlite": "crc32({})"}
@@ -81,7 +82,8 @@ class ForeignTable:
         if len(hours) <= _MOST_HOURS_NAMED:
             where += f" AND at {'DIV' if tx.dialect.name == 'mysql' else '/'} {HOUR} IN ({_literals(tx, hours)})"
         columns = ["at", "hash", "size", *(f"c{n}" for n in range(len(named)))]
-        query = f"SELECT {', '.join(columns)} FROM {listing} WHERE {where} ORDER BY at"
+        packed = self.schema.fits_json
+        query = f"SELECT {_pack(columns) if packed else ', '.join(columns)} FROM {listing} WHERE {where} ORDER BY at"
         if tx.dialect.name == "postgresql":
             tx.dialect.run(tx, f"DECLARE listing NO SCROLL CURSOR FOR {query}")
             while page := _fetch(tx, f"FETCH {_PAGE} FROM listing"):
@@ -90,7 +92,7 @@ class ForeignTable:
         cursor = tx.driver.cursor(*([_unbuffered()] if tx.dialect.name == "mysql" else []))
         cursor.execute(query)
         while page := cursor.fetchmany(_PAGE):
-            on_page([*page])
+            on_page(_unpack(page) if packed else [*page])
 
     def read(self, tx: Tx, keys: Sequence[Row]) -> list[Row]:
         """Whole rows. Each ends with what `delete` needs to see that it is unchanged."""
@@ -139,11 +141,18 @@ class ForeignTable:
     def _ties(self, column: str, rows: Sequence[Row]) -> set[Any]:
         return set(map(itemgetter(self.columns.index(column)), rows)) - {None}
 
-    def _select(self, tx: Tx, values: Sequence[str], keys: Sequence[Row], suffix: str = "") -> list[Row]:
-        query = f"SELECT {', '.join(values)} FROM {self.schema.sql} t"
-        if tx.dialect.name == "mysql" and self.schema.key:
-            query += " FORCE INDEX (PRIMARY)"
-        return [row for where in self._by_key(tx, keys) for row in _fetch(tx, f"{query} WHERE {where}{suffix}")]
+    def _select(
+        self, tx: Tx, values: Sequence[str], keys: Sequence[Row], suffix: str = "", pack: bool = True
+    ) -> list[Row]:
+        packed = pack and self.schema.fits_json
+        table = self.schema.sql + (
+            " t FORCE INDEX (PRIMARY)" if tx.dialect.name == "mysql" and self.schema.key else " t"
+        )
+        query = f"SELECT {_pack(values) if packed else ', '.join(values)} FROM {table}"
+        rows = [row for where in self._by_key(tx, keys) for row in _fetch(tx, f"{query} WHERE {where}{suffix}")]
+        if packed and (None,) in rows:  # the array would be longer than max_allowed_packet
+            return self._select(tx, values, keys, suffix, pack=False)
+        return _unpack(rows) if packed else rows
 
     def _by_key(self, tx: Tx, keys: Sequence[Row], prefix: str = "t.") -> Iterable[str]:
         """One condition for each value of the key's leading columns."""
@@ -169,10 +178,12 @@ class ForeignTable:
             finish = f"NULLIF({'max' if schema.dialect == 'sqlite' else 'GREATEST'}({each}), 0)"
         as_text = "CHAR" if schema.dialect == "mysql" else "text"
         status = f"CAST(t.{schema.quote(self.status)} AS {as_text})" if self.status else "NULL"
-        hashed = _HASH[schema.dialect].format(f"t.{schema.quote(self.key[-1])}")
+        last = f"t.{schema.quote(self.key[-1])}"
+        whole = schema.dialect == "sqlite" and "int" in schema.types[self.key[-1]]
+        hashed = f"{last} % 2147483647 * ({last} % 65521) % 2147483647" if whole else _HASH[schema.dialect].format(last)
         columns = ", ".join([f"{status} AS status", f"{finish} AS at", f"{hashed} AS hash", *more])
-        # The offset keeps PostgreSQL from working the finish out again wherever it is used.
-        fence = " OFFSET 0" if schema.dialect == "postgresql" else ""
+        # The offset keeps the database from working the finish out again wherever it is used.
+        fence = {"postgresql": " OFFSET 0", "sqlite": " LIMIT -1 OFFSET 0", "mysql": ""}[schema.dialect]
         return f"(SELECT {columns} FROM {schema.sql} t{joined}{fence}) listing"
 
 
@@ -186,6 +197,15 @@ def _fetch(tx: Tx, query: str) -> list[Row]:
     cursor = tx.driver.cursor()
     cursor.execute(query)
     return [*cursor.fetchall()]
+
+
+def _pack(values: Sequence[str]) -> str:
+    """PyMySQL takes about as long over each value as over a row that is packed into one."""
+    return f"JSON_ARRAY({', '.join(values)})"
+
+
+def _unpack(rows: Iterable[Row]) -> list[Row]:
+    return [_decode_row(text) for (text,) in rows]
 
 
 def _delete(tx: Tx, schema: Schema, where: str) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from hashlib import blake2b
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -26,7 +26,7 @@ from afterwork.transfer.sources.reader import Reader
 from afterwork.transfer.spool import Spool
 
 
-class Listed(NamedTuple):
+class Listed(msgspec.Struct, gc=False):
     at: int  # its finish, in milliseconds, as the source's clock reads
     weight: int
     size: int
@@ -48,7 +48,7 @@ class Backlog:
         undated, unknown = 0, Counter[str]()
         for status, hour, rows, weight, first in reader.database.snapshot(lambda tx: table.tally(tx, self._until)):
             final = self._is_final(status)
-            if hour is None or first is None:
+            if hour is None or first is None or hour <= 0:  # some write 0 for no time
                 undated += rows if final and table.status else 0
             elif final:
                 self._statuses.add(status or "")

@@ -1,5 +1,6 @@
 """The one reader behind every kind of source. It refuses a table that is not as its kind declares."""
 
+import threading
 from collections.abc import Sequence
 from datetime import UTC
 from functools import partial
@@ -48,6 +49,7 @@ class Reader:
             self._keys.queue or source.name, max_size, None, self.zone, self._keys.statuses or {}
         )
         self._needed: set[str] = set()
+        self._noting = threading.Lock()
         self._referrers_read: dict[str, int] = {}
         self.database = ForeignDatabase(source.url)
 
@@ -136,7 +138,7 @@ class Reader:
         columns: dict[str, Sequence[Any]] = dict(zip(table.columns, zip(*rows, strict=True), strict=False))
         mapped = {names[0] for names in mapping.values()}
         for name in table.columns:
-            if name not in mapped and table.schema.form(name) == "json":
+            if name not in mapped and table.schema.form(name) == "json" and table.schema.dialect != "sqlite":
                 columns[name] = [None if text in _UNSET else Raw(text) for text in columns[name]]
         for name in mapping.get("errors", ()):
             columns[name] = [None if text in _UNSET else cells.unwrap(text) for text in columns[name]]
@@ -178,11 +180,12 @@ class Reader:
 
     def note_needed(self) -> set[str]:
         """Reads the referring rows that are new since the last call."""
-        for referrer, schema in self._referrers:
-            read = partial(read_column, schema=schema, column=referrer.column)
-            while page := self.database.snapshot(partial(read, after=self._referrers_read.get(schema.name))):
-                self._referrers_read[schema.name] = page[-1][0]
-                self._needed.update(one for _, value in page if value is not None for one in referrer.ids_in(value))
+        with self._noting:
+            for referrer, schema in self._referrers:
+                read = partial(read_column, schema=schema, column=referrer.column)
+                while page := self.database.snapshot(partial(read, after=self._referrers_read.get(schema.name))):
+                    self._referrers_read[schema.name] = page[-1][0]
+                    self._needed.update(one for _, value in page if value is not None for one in referrer.ids_in(value))
         return self._needed
 
     def _place(self, ours: str) -> int:

@@ -1,6 +1,9 @@
 """One run on one source: read a batch, seal it and commit, and only then delete its rows there."""
 
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import islice
 from operator import attrgetter
@@ -22,13 +25,14 @@ from afterwork.store.foreign.table import HOUR
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 from afterwork.transfer import earlier
-from afterwork.transfer.intake import Admitted, Earlier, Intake, alias_of
+from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake, alias_of
 from afterwork.transfer.sources.backlog import Backlog, Listed
 from afterwork.transfer.sources.reader import Reader
 
-BATCH_ROWS = 5000
 # How far back a job that does not say when it was made is looked for, since every pass has to.
 _LOOK_BACK = 30 * DAY
+
+_Work = tuple[list[Listed], Earlier]
 
 
 class Take:
@@ -41,6 +45,7 @@ class Take:
         self._stamp = Stamp(operation.at, operation.reason or "manual", operation.by)
         self._intake = Intake(context, dry_run=result.dry_run, corrects=True)
         self._first_refusal = ""
+        self._counting = threading.Lock()
 
     def run(self, should_stop: Callable[[], bool], on_batch: Callable[[], object]) -> bool:
         """Returns whether it got through all that was due."""
@@ -52,24 +57,42 @@ class Take:
             also = [*reader.mapping["id"], *reader.mapping.get("task", ())] if undated or needed else []
             with backlog.listed(backlog.hours if self._moves else backlog.open_hours, also) as pages:
                 due = self._due(pages, needed)
-                while window := [*islice(due, earlier.AT_ONCE)] if undated else due:
-                    found = self._find_earlier(window, backlog) if isinstance(window, list) else {}
-                    for batch in _batches(window):
-                        if should_stop():
-                            return False
-                        self._take(reader, batch, found)
-                        on_batch()
-                    if not undated:
-                        break
+                work = self._with_earlier(due, backlog) if undated else ((batch, {}) for batch in _batches(due))
+                if not self._take_all(reader, work, should_stop, on_batch):
+                    return False
         if refused := self._result.refused:
             raise SourceError(f"{counted(refused, 'row')} cannot be taken, such as that with {self._first_refusal}")
         return True
+
+    def _take_all(
+        self, reader: Reader, work: Iterator[_Work], should_stop: Callable[[], bool], on_batch: Callable[[], object]
+    ) -> bool:
+        # With two threads, one batch is parsed while the databases work on another. SQLite works in this process.
+        lanes = 2 if reader.database.dialect.concurrent_writers else 1
+        under_way: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(lanes, "afterwork-source") as threads:
+            for batch, found in work:
+                if len(under_way) == lanes:
+                    under_way.popleft().result()
+                    on_batch()
+                if should_stop():
+                    return False
+                under_way.append(threads.submit(self._take, reader, batch, found))
+            for future in under_way:
+                future.result()
+                on_batch()
+        return True
+
+    def _with_earlier(self, due: Iterator[Listed], backlog: Backlog) -> Iterator[_Work]:
+        while window := [*islice(due, earlier.AT_ONCE)]:
+            found = self._find_earlier(window, backlog)
+            yield from ((batch, found) for batch in _batches(window))
 
     def _due(self, pages: Iterable[list[Listed]], needed: set[str]) -> Iterator[Listed]:
         for page in pages:
             if self._moves and needed:
                 left = [one for one in page if not (one.taken and one.also and str(one.also[0]) in needed)]
-                self._result.left += len(page) - len(left)
+                self._count(left=len(page) - len(left))
                 yield from left
             else:
                 yield from page if self._moves else (one for one in page if not one.taken)
@@ -86,7 +109,7 @@ class Take:
         by_key = {one.key: one for one in batch}
         read, children = reader.read([*by_key])
         rows, records, refused = reader.parse(read, children)
-        result.refused += len(refused)
+        self._count(refused=len(refused))
         self._first_refusal = self._first_refusal or "".join(refused[:1])
         if any((record.finished_at or 0) > self._cutoff + 1000 for record in records):  # it has just run again
             due = [at for at, record in enumerate(records) if (record.finished_at or 0) <= self._cutoff + 1000]
@@ -99,16 +122,20 @@ class Take:
         store = partial(self._store, records=records, listed=listed, found=found, ready=ready)
         admitted = (database.read if result.dry_run else database.write)(store)
         database.dialect.make_way()
-        result.taken += admitted.counts["new"]
-        result.updated += admitted.counts["updated"]
-        result.already_present += admitted.counts["present"]
-        result.erased += admitted.counts["erased"]
+        counts = admitted.counts
+        self._count(
+            taken=counts["new"], updated=counts["updated"], already_present=counts["present"], erased=counts["erased"]
+        )
         if self._moves:
             free = reader.free_to_go(rows)
             delete = partial(reader.table.delete, rows=free, children=children)
             deleted = len(free) if result.dry_run or not free else reader.database.write(delete)
-            result.deleted += deleted
-            result.left += len(rows) - deleted
+            self._count(deleted=deleted, left=len(rows) - deleted)
+
+    def _count(self, **counts: int) -> None:
+        with self._counting:
+            for name, count in counts.items():
+                setattr(self._result, name, getattr(self._result, name) + count)
 
     def _store(
         self, tx: Tx, records: list[Record], listed: list[Listed], found: Earlier, ready: list[tuple[Sealed, list[str]]]

@@ -1,7 +1,7 @@
 """Each script here runs another queue with its own worker, on the database of its first argument.
 
-It runs some jobs, prints "ready", and goes on running `tick` jobs until its input is closed. Then it runs one more to
-its end, and prints how many there were.
+It runs some jobs, prints "ready", and runs one `tick` job after another until its input is closed. Then it runs
+one more, and prints how many there were.
 """
 
 import select
@@ -16,8 +16,8 @@ def ticks():
     print("ready", flush=True)
     number = 0
     while not select.select([sys.stdin], [], [], 0.02)[0]:
-        yield (number := number + 1), False
-    yield number + 1, True
+        yield (number := number + 1)
+    yield number + 1
     print(number + 1, flush=True)
 
 

@@ -1,8 +1,10 @@
+import queue
 import sys
 from decimal import Decimal
 
 from celery import Celery, chord, group
 from celery.contrib.testing.worker import start_worker
+from celery.signals import task_postrun
 from common import URL, start_django, ticks, wait_for
 
 DJANGO = sys.argv[2] == "django-celery-results"
@@ -34,6 +36,10 @@ def tick(n):
     return n
 
 
+# A row may be gone before anyone could read its state there.
+ticked = queue.Queue()
+task_postrun.connect(lambda task, state, **_: task.name == "tick" and ticked.put(state), weak=False)
+
 with start_worker(app, perform_ping_check=False, loglevel="critical"):
     saved = group(member.s(n) for n in (1, 2)).delay()
     saved.save()
@@ -42,8 +48,7 @@ with start_worker(app, perform_ping_check=False, loglevel="critical"):
         waiting = chord([member.s(3), member.s(4).set(queue="idle")], member.s()).delay()
         results.append(waiting.parent.results[0])
     wait_for(lambda: all(one.ready() for one in results))
-    for number, last in ticks():
-        result = tick.delay(number)
-        if last:
-            wait_for(result.ready)
-            assert app.GroupResult.restore(saved.id).get(timeout=10) == [1, 2]
+    for number in ticks():
+        tick.delay(number)
+        assert ticked.get(timeout=60) == "SUCCESS"
+    assert app.GroupResult.restore(saved.id).get(timeout=10) == [1, 2]

@@ -6,6 +6,7 @@ start_django("django_tasks", "django_tasks_db", TASKS={"default": {"BACKEND": "d
 
 from django_tasks import task  # noqa: E402
 from django_tasks_db.management.commands.db_worker import Worker  # noqa: E402
+from django_tasks_db.models import DBTaskResult  # noqa: E402
 
 
 @task
@@ -23,17 +24,15 @@ def tick(n):
     return n
 
 
-def has_finished(result):
-    result.refresh()
-    return result.is_finished
+def is_idle():
+    return not DBTaskResult.objects.filter(finished_at=None).exists()
 
 
 options = {"interval": 0.01, "batch": False, "startup_delay": False, "max_tasks": None, "worker_id": "w1"}
 worker = Worker(queue_names=["*"], excluded_queue_names=[], backend_name="default", **options)
 threading.Thread(target=worker.run, daemon=True).start()
-results = [pay.enqueue(7, amount="1.50"), fail.enqueue()]
-wait_for(lambda: all(map(has_finished, results)))
-for number, last in ticks():
-    results = [tick.enqueue(number)]
-    if last:
-        wait_for(lambda: has_finished(results[0]))  # noqa: B023
+pay.enqueue(7, amount="1.50"), fail.enqueue()
+wait_for(is_idle)
+for number in ticks():
+    tick.enqueue(number)
+    wait_for(is_idle)

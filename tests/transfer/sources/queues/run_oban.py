@@ -43,10 +43,9 @@ async def main():
         await fail.enqueue({})
         await fail.enqueue({"cancel": True})
         await until_idle(pool)
-        for number, last in ticks():
+        for number in ticks():
             await tick.enqueue({"n": number})
-            if last:
-                await until_idle(pool)
+            await until_idle(pool)
     await pool.close()
 
 

@@ -42,11 +42,10 @@ async def main():
             app.run_worker_async(install_signal_handlers=False, fetch_job_polling_interval=0.05)
         )
         await until_idle()
-        for number, last in ticks():
+        for number in ticks():
             await tick.defer_async(n=number)
-            if last:
-                await until_idle()
-                assert not worker.done()
+            await until_idle()
+        assert not worker.done()
         worker.cancel()
         await asyncio.wait([worker])
 
