@@ -176,3 +176,10 @@ def test_a_dump_lists_earlier_attempts_whatever_the_case_of_its_header(sqlite_ap
     row = '2,discarded,q,Pay,2,{},{},"[{""at"": ""2025-03-15T09:00:01Z"", ""error"": ""no"", ""attempt"": 1}]",{n1},'
     load(sqlite_app, f"{header.upper()}completed_at,discarded_at\n{row}2025-03-15,2025-03-16,,,2025-03-17\n")
     assert [(one.worker, one.error) for one in sqlite_app.jobs.list()[0].attempts] == [("unknown", "no"), ("n1", None)]
+
+
+def test_the_order_of_its_keys_does_not_make_a_job_another(sqlite_app):
+    for day, payload in (("2025-01-02", {"a": 1, "b": 2}), ("2025-01-03", {"b": 2, "a": 1})):
+        row = {"id": 7, "task": "t", "status": "failed", "finished_at": day, "payload": payload}
+        load(sqlite_app, json.dumps(row), "in.jsonl")
+    assert [len(job.attempts) for job in sqlite_app.jobs.find()] == [2]

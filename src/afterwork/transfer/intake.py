@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
@@ -20,6 +21,7 @@ from afterwork.model.matching import is_imported
 from afterwork.model.record import MAX_ATTEMPTS, NULL, Record, encode_record
 from afterwork.store import lookup, meta, presence
 from afterwork.store.transaction import Tx
+from afterwork.transfer import cells
 
 Verdict = Literal["new", "updated", "present", "erased"]
 # By the tail of its id, the id under which an earlier run of a job may be here.
@@ -97,10 +99,14 @@ class Intake:
         for old in (one for one in found if _has_run(one, new)):
             if not self._corrects or old.redacted or _says_all_of(old, new):
                 return "present", new
-            if old.payload == new.payload and may_change(old):
+            if _has_same_payload(old, new) and may_change(old):
                 return "updated", _corrected(old, new)
         for old in (one for one in found if not _has_run(one, new)):
-            if old.payload == new.payload and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS and may_change(old):
+            if (
+                _has_same_payload(old, new)
+                and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS
+                and may_change(old)
+            ):
                 return "updated", _merged(old, new)
         if places[-1] in here:
             return "present", new
@@ -112,7 +118,7 @@ class Intake:
         if (old := here.get(new.id)) is None:
             return "new", new
         before, now = ([(one.started_at, one.outcome) for one in record.attempts] for record in (old, new))
-        goes_on = new.revivals > old.revivals and now[: len(before)] == before and old.payload == new.payload
+        goes_on = new.revivals > old.revivals and now[: len(before)] == before and _has_same_payload(old, new)
         return "updated" if goes_on and old.finished_at and not guard().holds_as_finished(old) else "present", new
 
 
@@ -162,13 +168,19 @@ def _says_all_of(old: Record, new: Record) -> bool:
     if not _is_same_instant(old.finished_at, new.finished_at):
         return True  # it has run since
     kept, last = old.attempts[-1], new.attempts[-1]
-    same = (old.status, old.payload, old.result, kept.error, kept.traceback)
-    logged = {line.message for line in kept.logs}.issuperset(line.message for line in last.logs)
     return (
-        logged
-        and set(old.tags) >= set(new.tags)
-        and same == (new.status, new.payload, new.result, last.error, last.traceback)
+        (old.status, old.result, kept.error, kept.traceback) == (new.status, new.result, last.error, last.traceback)
+        and _has_same_payload(old, new)
+        and {*old.tags} >= {*new.tags}
+        and {line.message for line in kept.logs} >= {line.message for line in last.logs}
     )
+
+
+def _has_same_payload(old: Record, new: Record) -> bool:
+    """In whatever order its keys are."""
+    with suppress(*cells.NOT_JSON):
+        return old.payload == new.payload or bool(cells.decode(old.payload) == cells.decode(new.payload))
+    return False
 
 
 def _corrected(old: Record, new: Record) -> Record:
