@@ -8,10 +8,11 @@ from itertools import pairwise
 import pytest
 from sqlalchemy import text
 
-from afterwork import InvalidInput, Limit, Retry, Snooze, Wait, current_job
+from afterwork import Conflict, InvalidInput, Limit, Retry, Snooze, Wait, current_job
 from afterwork.model.keyring import new_key
+from afterwork.store.tables import State
 from afterwork.testing import Sandbox
-from support import count, other_session, running_worker, wait_until
+from support import count, other_session, running_worker, sql, wait_until
 
 
 def no_rows_left(app):
@@ -194,3 +195,44 @@ def test_a_limit_that_cannot_work_is_refused(sqlite_app):
     ]:
         with pytest.raises(InvalidInput, match=why):
             make()
+
+
+def test_a_full_key_keeps_its_backlog_out_of_the_way_of_other_keys(app):
+    release = threading.Event()
+    work = app.task(name="work", limit=Limit("{key}", concurrency=2))(lambda key: key != "full" or release.wait(60))
+    work.enqueue_many([{"key": "full"}] * 500)
+    with running_worker(app), ExitStack() as stack:
+        stack.callback(release.set)
+        stack.callback(app.queues.pause, "default")
+        work.enqueue_many({"key": str(n % 3)} for n in range(12))
+        wait_until(lambda: (app.jobs.count(status="completed"), app.jobs.count(status="running")) == (12, 2))
+        # Neither a claim nor the look for due jobs reads these.
+        assert sql(app, f"SELECT COUNT(*) FROM afterwork_jobs WHERE state = {State.BLOCKED:d} AND due_at IS NULL") == [
+            (498,)
+        ]
+
+
+def test_a_key_keeps_its_order_when_a_clock_goes_back(app, monkeypatch):
+    ran, true_time = [], time.time_ns
+    work = app.task(name="work", limit=Limit("key", ordered=True))(lambda n: ran.append(n))
+    for n, days in enumerate([1, 0, -1]):
+        with monkeypatch.context() as skewed:
+            skewed.setattr(time, "time_ns", lambda: true_time() + days * 86_400 * 10**9)  # noqa: B023
+            work.enqueue(n)
+    app.run_worker(drain=True)
+    assert ran == [0, 1, 2]
+
+
+def test_a_debounced_job_is_not_retried_beside_its_successor(sqlite_app):
+    @sqlite_app.task(unique_key="e", debounce="1h")
+    def work():
+        successors.append(work.enqueue())
+
+    successors, first = [], work.enqueue()
+    for _ in range(2):  # they take turns at two keys
+        sqlite_app.clock.advance("2h")
+        Sandbox(sqlite_app).drain()
+        with pytest.raises(Conflict, match="unique key"):
+            sqlite_app.jobs.retry([first, *successors][-2].id)
+    sqlite_app.jobs.cancel(successors[-1].id)
+    assert sqlite_app.jobs.retry_matching(status="completed").retried == 1

@@ -34,6 +34,12 @@ def meet_plan(context: Context, record: Record, ours: Database | None) -> Plan[t
     return answer, not unstarted
 
 
+def both_keys(unique_key: str | None) -> list[str]:
+    """A job may not run again while another holds either."""
+    first = unique_key and unique_key.removesuffix(_SECOND_KEY)
+    return [first, f"{first}{_SECOND_KEY}"] if first else []
+
+
 def _can_change(holder: Record, record: Record) -> bool:
     started = holder.status == "running" or holder.attempts
     return holder.task == record.task and not (started or holder.needs_approval or holder.batch_id)

@@ -144,8 +144,8 @@ class Insertion:
         if edges:
             yield from self._insert(tables.dependencies, Edge._fields, edges)
         if self._placed:
-            ordered = any(record.ordered for record in self._placed)
-            now = (yield from limit_keys.next_place_plan(self._dialect, self._context.clock)) if ordered else 0
+            ordered = [record for record in self._placed if record.ordered]
+            now = (yield from limit_keys.next_place_plan(self._dialect, self._context.clock, ordered)) if ordered else 0
             places = [
                 limit_keys.place_row(one, now if one.ordered else one.run_at or one.created_at) for one in self._placed
             ]

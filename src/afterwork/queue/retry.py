@@ -23,6 +23,7 @@ from afterwork.model.matching import is_imported
 from afterwork.model.record import NULL, Record
 from afterwork.model.results import OnProgress, RetryResult
 from afterwork.model.schedule import is_schedules
+from afterwork.queue.debounce import both_keys
 from afterwork.queue.imported import Imported
 from afterwork.queue.insertion import Insertion
 from afterwork.queue.task import Task
@@ -132,7 +133,7 @@ class Rerun:
         return missed
 
     def _choose(self, tx: Tx, hits: Sequence[Hit], guard: Guard) -> tuple[list[Hit], list[str]]:
-        held = unique_keys.held(tx, [hit.record.unique_key for hit in hits if hit.record.unique_key])
+        held = unique_keys.held(tx, [key for hit in hits for key in both_keys(hit.record.unique_key)])
         chosen, skipped, self._fitted = [], [], {}
         for hit in hits:
             record = hit.record
@@ -140,7 +141,7 @@ class Rerun:
                 skipped.append("redacted")
             elif guard.holds_as_finished(record):
                 skipped.append("hold")
-            elif record.unique_key in held:
+            elif held.intersection(both_keys(record.unique_key)):
                 skipped.append("unique_key")
             elif record.status == "completed" and record.replay and record.replay == self._replay:
                 skipped.append("already_retried")

@@ -5,7 +5,6 @@ ordered key has a single lane. Only the job table says which of a key's jobs are
 """
 
 import hashlib
-import time
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
@@ -68,11 +67,14 @@ def place_row(record: Record, place: int) -> tuple[str, str, str, int]:
     return record.id, key_of(record), lane_of(record), place
 
 
-def next_place_plan(dialect: Dialect, clock: Clock) -> Plan[int]:
-    """For an ordered key. It comes from one clock, however many machines enqueue; SQLite's own is too coarse."""
-    return clock.offset + int(
-        (yield select(dialect.now), None)[0][0] if dialect.concurrent_writers else time.time_ns() // 1000
-    )
+def next_place_plan(dialect: Dialect, clock: Clock, ordered: Iterable[Record]) -> Plan[int]:
+    """For ordered keys. It comes from one clock, however many machines enqueue. SQLite's one writer can count."""
+    if dialect.concurrent_writers:
+        return clock.offset + int((yield select(dialect.now), None)[0][0])
+    last = f"SELECT MAX(place) FROM {key_places.name} WHERE lane = value"
+    lanes = msgspec.json.encode({*map(lane_of, ordered)}).decode()
+    rows = yield text(f"SELECT MAX(({last})) FROM json_each(:lanes)"), {"lanes": lanes}
+    return max(clock.micros(), int(rows[0][0] or 0) + 1)
 
 
 def add_places(tx: Tx, records: Sequence[Record], now: int) -> None:
