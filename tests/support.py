@@ -54,6 +54,12 @@ def count(app, table):
     return sql(app, f"SELECT COUNT(*) FROM afterwork_{table}")[0][0]
 
 
+def side_rows(app):
+    """The tables that say what unfinished jobs wait for, each with its number of rows if it has any."""
+    names = "dependencies", "batch_additions", "limit_keys", "key_places"
+    return {name: rows for name in names if (rows := count(app, name))}
+
+
 def add_finished(app, jobs=1, *, queue="default", status="completed", ago="0s", payload=None, error=None, **fields):
     """Stores finished jobs without running them, and returns their ids. `payload` and `tags` may be functions of n."""
     at = app.clock.micros() - span(parse_duration(ago))

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from afterwork import App, current_job
+from afterwork import App, Limit, current_job
 
 app = App()
 
@@ -33,6 +33,11 @@ async def block_loop(name: str, seconds: float):
     note(name)
     time.sleep(seconds)
     await asyncio.sleep(0)
+
+
+@app.task(limit=Limit("tenant", concurrency=2))
+def hold_slot(name: str):
+    sleep(name, 100)
 
 
 @app.task(max_attempts=2)

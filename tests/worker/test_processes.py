@@ -3,16 +3,19 @@
 import os
 import shutil
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import servers
+from afterwork import Limit
 from conftest import missing
-from support import AT_ONCE, add_finished, count, outcomes, sql, wait_until
+from support import AT_ONCE, add_finished, count, outcomes, running_worker, side_rows, sql, wait_until
 
 
 @pytest.fixture
@@ -60,6 +63,50 @@ def test_after_sigkill_another_worker_records_the_lost_attempt_and_runs_the_job(
     on.app.run_worker(drain=True)
     assert outcomes(on.app, job) == ["lost", "completed"]
     assert f":{victim.pid}:" in on.app.jobs.get(job.id).attempts[0].worker
+
+
+def test_a_follow_up_is_released_once_when_four_workers_end_its_batch_and_one_is_killed(rig, url):
+    on, together, followed = rig(url), threading.Barrier(4), []
+    killed = on.task("sleep", queue="victim")
+    member = on.app.task(name="member")(lambda: together.wait(60))
+    follow = on.app.task(name="follow")(lambda: followed.append(on.app.batches.get(run).completed))
+    with on.app.batch("run") as run:
+        last, _ = killed.using(batch=run).enqueue("a", 100), member.using(batch=run).enqueue_many([{}] * 3)
+        follow_up = follow.using(after=run).enqueue()
+    victim = on.worker("--queue", "victim", "--lease", "10m")
+    wait_until(runs)
+    with ExitStack() as workers:
+        for _ in range(3):
+            workers.enter_context(running_worker(on.app, concurrency=1, queues=["default"]))
+        together.wait(60)
+        victim.kill()
+        victim.wait()
+        wait_until(lambda: on.app.batches.get(run).completed == 3)
+    assert on.app.jobs.get(follow_up.id).waiting_for and not followed
+    on.app.clock.advance("11m")
+    on.app.run_worker(drain=True)
+    assert (outcomes(on.app, last), outcomes(on.app, follow_up)) == (["lost", "completed"], ["completed"])
+    assert followed == [4] and side_rows(on.app) == {}
+
+
+def test_a_killed_workers_slots_stay_taken_until_its_lease_lapses_and_then_come_back(rig, url):
+    on = rig(url)
+    keyed, plain = on.task("hold_slot", limit=Limit("tenant", concurrency=2)), on.task("sleep", queue="other")
+    held = [keyed.enqueue("victim") for _ in range(2)]
+    victim = on.worker("--lease", "10m")
+    wait_until(lambda: len(runs()) == 2)
+    # Another queue is another lane, which has room of its own but for the key.
+    behind = [keyed.using(queue=queue).enqueue("behind") for queue in ("default", "default", "other")]
+    victim.kill()
+    victim.wait()
+    with running_worker(on.app):
+        for _ in range(2):  # by the second, the worker has looked at every job before the first
+            on.app.jobs.wait(plain.enqueue().id, "30s")
+        assert [outcomes(on.app, job) for job in held + behind] == [["running"]] * 2 + [[]] * 3
+    on.app.clock.advance("11m")
+    on.app.run_worker(drain=True)
+    assert [outcomes(on.app, job) for job in held + behind] == [["lost", "completed"]] * 2 + [["completed"]] * 3
+    assert side_rows(on.app) == {}
 
 
 @pytest.mark.parametrize("task", ["sleep", "block_loop"])
