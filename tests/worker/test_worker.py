@@ -73,9 +73,9 @@ def test_priority_then_age_decide_the_order_across_queues(app):
 
 
 def test_jobs_that_were_given_back_keep_their_turn(app, monkeypatch):
-    def slowly(database, batch):
+    def slowly(database, batch, wait):
         time.sleep(0.3 * any(release.kind == "unstarted" for release in batch))
-        return end_claims(database, batch)
+        return end_claims(database, batch, wait)
 
     monkeypatch.setattr(writer, "end_claims", slowly)
     ran = []
