@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import threading
+import unittest
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from uuid import uuid4
@@ -19,11 +20,11 @@ from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.db.backends.signals import connection_created
 from django.db.utils import ConnectionHandler
-from django.test import override_settings
+from django.test import TestCase, override_settings
 from django.utils import timezone
 from sqlalchemy import make_url
 
-from afterwork import Fail, InvalidInput, JobNotFound, Limit
+from afterwork import Conflict, Fail, InvalidInput, JobNotFound, Limit
 from afterwork.contrib.django import AfterworkBackend, AfterworkTask, get_app
 from afterwork.contrib.django.databases import url_of
 from afterwork.contrib.django.discovery import declared
@@ -531,7 +532,7 @@ def test_a_payroll_of_django_tasks(configure, heard, around):
     assert paid[0].finished_at <= paid[1].started_at <= paid[1].finished_at <= bank.started_at
     assert sorted(app.jobs.get(paid[0].id).tags) == ["january", "tenant:1"]
     with transaction.atomic():
-        transaction.on_commit(lambda: app.jobs.approve(send.id, by="ada"))
+        app.jobs.approve(send.id, by="ada")
     assert run(send).status == "SUCCESSFUL"
 
 
@@ -629,3 +630,77 @@ def test_another_backend_refuses_what_it_would_ignore(configure):
         assert [result.return_value[0] for result in echo.enqueue_many([{"first": 1}, {"first": 2}])] == [1, 2]
         with pytest.raises(InvalidTask, match="needs_approval"):
             waiting.enqueue(1)
+
+
+@pytest.mark.parametrize("in_test_case", [True, False])
+def test_a_sandbox_follows_transactions(configure, in_test_case):
+    app = configure()
+
+    class Case(TestCase if in_test_case else unittest.TestCase):
+        def runTest(self):
+            with Sandbox(app) as sandbox, TestCase.captureOnCommitCallbacks() as callbacks:
+                with app.batch("alone") as batch:
+                    pay.using(batch=batch).enqueue("alone")
+                with transaction.atomic():
+                    with app.batch("kept") as batch:
+                        pay.using(batch=batch).enqueue("member")
+                        with rolled_back():
+                            pay.using(batch=batch).enqueue("undone member")
+                    pay.using(after=batch, priority=1).enqueue("follower").refresh()
+                    with rolled_back():
+                        pay.enqueue_many([{"tenant": "undone"}])
+                    sandbox.assert_not_enqueued(pay, tenant="follower")
+                with rolled_back():
+                    pay.enqueue("undone too")
+                    sandbox.assert_enqueued(pay, tenant="follower")
+                assert [job.payload["tenant"] for job in sandbox.drain()] == ["alone", "member", "follower"]
+            assert callbacks == []
+
+    run_case(Case)
+    assert app.jobs.count() == 0
+
+
+@only_sqlite
+def test_jobs_in_an_async_test_case_share_its_transaction(configure):
+    app = configure()
+    query("CREATE TABLE notes (n INTEGER)")
+
+    class Case(TestCase):
+        async def runTest(self):
+            async with Sandbox(app) as sandbox:
+                await awrite_alone.using(after=await write.aenqueue(1)).aenqueue(2)
+                assert [job.status for job in await sandbox.adrain()] == ["completed"] * 2
+            assert await sync_to_async(query)("SELECT n FROM notes") == [1, 2]
+
+    run_case(Case)
+    assert query("SELECT n FROM notes") == []
+
+
+@pytest.mark.parametrize("sandboxed", [False, True])
+def test_an_approval_commits_and_rolls_back_with_the_transaction(configure, sandboxed):
+    app = configure()
+    with Sandbox(app) if sandboxed else nullcontext():
+        old = echo.using(needs_approval=True).enqueue("old")
+        with rolled_back():
+            async_to_sync(app.jobs.aapprove)(old.id, by="nobody")
+        with transaction.atomic():
+            by_hand = transaction.savepoint()
+            app.jobs.approve(old.id, by="nobody")
+            transaction.savepoint_rollback(by_hand)
+            new = echo.using(needs_approval=True).enqueue("new")
+            for result in old, new:
+                app.jobs.approve(result.id, by="ada")
+            assert app.jobs.get(old.id).approved_by is None
+        assert [job.approved_by for job in app.jobs.find()] == ["ada", "ada"]
+        with transaction.atomic(), pytest.raises(Conflict, match="ada has approved"):
+            app.jobs.approve(old.id, by="bob")
+
+
+@task
+async def awrite_alone(n):
+    await sync_to_async(write.call)(n)
+
+
+def run_case(case):
+    result = unittest.TestSuite([case()]).run(unittest.TestResult())
+    assert result.testsRun == 1 and result.wasSuccessful(), result.errors + result.failures

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -294,13 +295,23 @@ class Jobs:
                 journal.record(tx, operation, 1)
             return approved
 
-        approved, job = self._context.db.write(work), self.get(checked)
-        if not approved:
-            was = f"{job.approved_by} has approved it" if job.approved_by else f"it is {job.status}"
-            raise Conflict(
-                f"Job {checked} cannot be approved: {was if job.needs_approval else 'it needs no approval'}."
-            )
-        return job
+        def approve_now() -> Job:
+            approved, job = self._context.db.write(work), self.get(checked)
+            if not approved:
+                raise _not_approvable(job)
+            return job
+
+        if not self._enqueuer.mark_transaction():
+            return approve_now()
+        # What a framework's transaction rolls back must not have let the job start.
+        record = self._enqueuer.uncommitted(checked)
+        job = self._context.keyring.to_job(record) if record else self.get(checked)
+        if job.status != Status.PENDING or job.approved_by or not job.needs_approval:
+            raise _not_approvable(job)
+        return job if self._enqueuer.defer(approve_now) else approve_now()
+
+    async def aapprove(self, job_id: JobId, *, by: str | None = None) -> Job:
+        return await self._enqueuer.off_loop(partial(self.approve, job_id, by=by))  # type: ignore[no-any-return]
 
     def retry(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a finished job pending again, whether it is archived or not."""
@@ -378,7 +389,6 @@ class Jobs:
     agroup = to_async(group)
     acancel = to_async(cancel)
     arun_now = to_async(run_now)
-    aapprove = to_async(approve)
     aretry = to_async(retry)
 
     def _keys(self, decrypt: bool) -> Keyring:
@@ -416,3 +426,8 @@ def _pauses(job_id: JobId, timeout: Duration | None) -> Iterator[float]:
         raise TimeoutError(f"Job {job_id} has not finished after {limit:g}s.")
 
     return pauses()
+
+
+def _not_approvable(job: Job) -> Conflict:
+    was = f"{job.approved_by} has approved it" if job.approved_by else f"it is {job.status}"
+    return Conflict(f"Job {job.id} cannot be approved: {was if job.needs_approval else 'it needs no approval'}.")

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.context.current import current
@@ -26,6 +27,20 @@ _T = TypeVar("_T")
 Make = Callable[[], Iterable[Record]]
 
 
+class Holder(Protocol):
+    """The test sandbox, whose database is not the caller's. It keeps jobs until the caller has committed."""
+
+    def hold_for_framework(self, make: Make, batches: Sequence[BatchRow]) -> Sequence[Record] | None: ...
+
+    def plan(
+        self, make: Make, batches: Sequence[BatchRow], own_plan: Plan[Sequence[Record]], caller: callers.Caller
+    ) -> Plan[Sequence[Record]]: ...
+
+    def get(self, job_id: str) -> Record | None: ...
+
+    def defer(self, mark: Mark, action: Callable[[], object]) -> bool: ...
+
+
 class Enqueuer:
     """Each method returns what is stored: the new record, or the one that holds its unique key."""
 
@@ -37,6 +52,7 @@ class Enqueuer:
     def __init__(self, context: ArchiveContext) -> None:
         self.context = context
         self.open_blocks: dict[str, BatchBlock] = {}
+        self.holder: Holder | None = None
         self._batchers = Batchers(self._write)
 
     def add(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
@@ -45,7 +61,7 @@ class Enqueuer:
         return self.write(make, chosen.connection)
 
     def add_many(self, make: Make, chosen: EnqueueOptions, keyed: bool) -> list[str]:
-        if keyed or chosen.batch or chosen.after:
+        if keyed or chosen.batch or chosen.after or self.holder:
             return [record.id for record in self.add(make, chosen)]
         with self._joined(chosen.connection) as joined:
             if joined is not None:
@@ -59,8 +75,10 @@ class Enqueuer:
     def write(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
         with self._joined(connection) as joined:
             if joined is not None:
-                return callers.run(self.context.db, joined, self._callers_plan(make, batches))
+                return self._run_on(callers.run, joined, make, batches)  # type: ignore[no-any-return]
         self.context.db.require_queue("enqueue")
+        if self.holder and (held := self.holder.hold_for_framework(make, batches)) is not None:
+            return held
         return self._write(list(make()), batches=batches)
 
     async def aadd(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
@@ -84,7 +102,7 @@ class Enqueuer:
         if connection is None:
             return await self.off_loop(self.write, make, None, batches)  # type: ignore[no-any-return]
         if callers.is_async(connection):
-            return await callers.run_async(self.context.db, connection, self._callers_plan(make, batches))
+            return await self._run_on(callers.run_async, connection, make, batches)  # type: ignore[no-any-return]
         return self.write(make, connection, batches)  # a sync connection may belong to this thread
 
     async def beside_transaction(self, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -99,8 +117,19 @@ class Enqueuer:
         """A job that only an open block has, or the framework's transaction."""
         if block := self.block_with([job_id]):
             return block.get(job_id)
+        if self.holder:
+            return self.holder.get(job_id)
         with self.join_transaction() as joined:
             return None if joined is None else callers.run(self.context.db, joined, jobs.get_plan(job_id))
+
+    def defer(self, action: Callable[[], object]) -> bool:
+        """Leaves this until the framework's transaction has committed. Returns False if none is open."""
+        if (mark := self.mark_transaction()) is None:
+            return False
+        if self.holder:
+            return self.holder.defer(mark, action)
+        mark.on_commit(action)
+        return True
 
     def block_for(self, chosen: EnqueueOptions) -> BatchBlock | None:
         if not (chosen.batch or chosen.after):
@@ -112,6 +141,10 @@ class Enqueuer:
                 f"Only the `with` block of batch {chosen.batch}, and its running members, can add jobs to it."
             )
         return self.block_with(chosen.after)
+
+    def _run_on(self, run: Callable[..., Any], connection: Any, make: Make, batches: Sequence[BatchRow]) -> Any:
+        divert = self.holder and partial(self.holder.plan, make, batches)
+        return run(self.context.db, connection, self._callers_plan(make, batches), divert)
 
     def _joined(self, connection: Any) -> AbstractContextManager[Any]:
         return nullcontext(connection) if connection is not None else self.join_transaction()

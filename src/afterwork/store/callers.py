@@ -3,8 +3,8 @@
 import inspect
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, text
 
@@ -18,19 +18,30 @@ _T = TypeVar("_T")
 _DRIVERS = {"sqlite3": "sqlite", "psycopg": "postgresql", "pymysql": "mysql", "MySQLdb": "mysql"}
 
 
+class Caller(NamedTuple):
+    backend: str
+    connection: Any
+    given: Any  # that, or the Session around it
+
+
+# The test sandbox gives one. It gets the checked plan, and returns what to run instead, on any database.
+Divert = Callable[[Plan[_T], Caller], Plan[_T]]
+
+
 def is_async(connection: Any) -> bool:
     return inspect.iscoroutinefunction(getattr(connection, "commit", None))
 
 
-def run(database: Database, connection: Any, plan: Plan[_T]) -> _T:
+def run(database: Database, connection: Any, plan: Plan[_T], divert: Divert[_T] | None = None) -> _T:
+    given = connection
     if is_async(connection):
         raise InvalidInput("An async connection needs `await task.aenqueue(...)`.")
     if _package(connection) == "sqlalchemy":
         if hasattr(connection, "get_bind"):  # a Session
             connection = connection.connection()
         if isinstance(connection, Connection):
-            return Session(connection).run(_checked(database, connection.dialect.name, plan))
-    plan = _checked(database, _backend(connection), plan)
+            return Session(connection).run(_plan_for(database, connection, given, plan, divert))
+    plan = _plan_for(database, connection, given, plan, divert)
     cursor, rows = _tuple_cursor(connection), None
     try:
         while True:
@@ -42,12 +53,12 @@ def run(database: Database, connection: Any, plan: Plan[_T]) -> _T:
         cursor.close()
 
 
-async def run_async(database: Database, connection: Any, plan: Plan[_T]) -> _T:
+async def run_async(database: Database, connection: Any, plan: Plan[_T], divert: Divert[_T] | None = None) -> _T:
     if _package(connection) == "sqlalchemy":
         if not hasattr(connection, "run_sync"):  # an async_scoped_session
             connection = connection()
-        return await connection.run_sync(lambda inner: run(database, inner, plan))  # type: ignore[no-any-return]
-    plan = _checked(database, _backend(connection), plan)
+        return await connection.run_sync(lambda inner: run(database, inner, plan, divert))  # type: ignore[no-any-return]
+    plan = _plan_for(database, connection, connection, plan, divert)
     async with _tuple_cursor(connection) as cursor:
         rows = None
         try:
@@ -58,15 +69,25 @@ async def run_async(database: Database, connection: Any, plan: Plan[_T]) -> _T:
             return stop.value  # type: ignore[no-any-return]
 
 
+def other_file_plan(database: Database) -> Plan[str | None]:
+    """Where a SQLite connection is, unless that is the queue's own file."""
+    path = (yield text("PRAGMA database_list"), None)[0][2]
+    return None if os.path.realpath(path) == os.path.realpath(str(database.dialect.url.database)) else path or "memory"
+
+
+def _plan_for(database: Database, connection: Any, given: Any, plan: Plan[_T], divert: Divert[_T] | None) -> Plan[_T]:
+    backend = connection.dialect.name if isinstance(connection, Connection) else _backend(connection)
+    checked = _checked(database, backend, plan)
+    return divert(checked, Caller(backend.replace("mariadb", "mysql"), connection, given)) if divert else checked
+
+
 def _checked(database: Database, backend: str, plan: Plan[_T]) -> Plan[_T]:
     """Uses only the caller's connection, because on SQLite one of ours would wait for the caller's lock."""
     dialect = database.dialect
     if backend.replace("mariadb", "mysql") != dialect.name:
         raise InvalidInput(f"The connection is to {backend}, but the queue is in {database.label}.")
-    if backend == "sqlite":
-        path = (yield text("PRAGMA database_list"), None)[0][2]
-        if os.path.realpath(path) != os.path.realpath(str(dialect.url.database)):
-            raise InvalidInput(f"The connection is to {path or 'memory'}, but the queue is in {database.label}.")
+    if backend == "sqlite" and (other := (yield from other_file_plan(database))):
+        raise InvalidInput(f"The connection is to {other}, but the queue is in {database.label}.")
     if (identity := database.fresh_identity) is None:
         found = yield from migrations.read_identity(dialect)
         if database.migrates_itself(found):

@@ -48,6 +48,7 @@ class Database:
         self._checked_at = 0.0, 0.0
         # A worker checks the version itself, and must still write its outcomes once it has found itself too old.
         self.workers: set[str] = set()
+        self.before_use: Callable[[], None] | None = None  # for the test sandbox
         event.listen(self.engine, "checkin", _note_idle)
         event.listen(self.engine, "checkout", self._ping_if_idle)
         _open.add(self)
@@ -171,6 +172,8 @@ class Database:
         return self._run(lambda tx: migrations.migrate(tx, role, self.label), "write")
 
     def _run_when_ready(self, work: Callable[[Tx], _T], mode: Mode | None, lock_wait: float = LOCK_WAIT) -> _T:
+        if self.before_use:
+            self.before_use()
         if self.fresh_identity is None:
             self.check_version()
         return self._run(work, mode, lock_wait)

@@ -36,13 +36,18 @@ class _Mark:
         self._follower.note_depth()
         return self.last_depth
 
+    def on_commit(self, action: Callable[[], object]) -> None:
+        undone: list[bool] = []  # Django keeps a callback whose savepoint was rolled back by hand
+        self.on_undo(lambda: undone.append(True))
+        self._follower.connection.on_commit(lambda: undone or action())
+
     def on_undo(self, forget: Callable[[], object]) -> None:
         self.forgetters.append(forget)
 
 
 class _Follower:
     def __init__(self, connection: Any) -> None:
-        self._connection = connection
+        self.connection = connection
         self._marks: list[_Mark] = []
         self._marks_before: dict[str, int] = {}  # by savepoint
         self._follow("savepoint", self._note_savepoint)
@@ -54,19 +59,19 @@ class _Follower:
 
     def mark(self) -> _Mark:
         self.note_depth()
-        self._marks.append(_Mark(self, _depth(self._connection)))
+        self._marks.append(_Mark(self, _depth(self.connection)))
         return self._marks[-1]
 
     def note_depth(self) -> None:
         """The marks of blocks that have ended now belong to the block around those."""
-        depth = _depth(self._connection)
-        for mark in () if self._connection.needs_rollback else reversed(self._marks):
+        depth = _depth(self.connection)
+        for mark in () if self.connection.needs_rollback else reversed(self._marks):
             if mark.last_depth <= depth:
                 break
             mark.last_depth = depth
 
     def _follow(self, name: str, note: Callable[..., None]) -> None:
-        method = getattr(self._connection, name)
+        method = getattr(self.connection, name)
 
         @wraps(method)
         def followed(*args: Any, **kwargs: Any) -> Any:
@@ -74,7 +79,7 @@ class _Follower:
             note(result, *args, **kwargs)
             return result
 
-        setattr(self._connection, name, followed)
+        setattr(self.connection, name, followed)
 
     def _note_savepoint(self, sid: str) -> None:
         self.note_depth()
@@ -90,7 +95,7 @@ class _Follower:
         self._marks_before = {}
 
     def _note_close(self, _: None) -> None:
-        if self._connection.connection is None or self._connection.closed_in_transaction:  # not SQLite's in memory
+        if self.connection.connection is None or self.connection.closed_in_transaction:  # not SQLite's in memory
             self._note_rollback(None)
 
     def _undo(self, kept: int) -> None:

@@ -1,11 +1,9 @@
 """Runs due jobs one by one in the calling thread, through the same steps as a worker. It serves tests."""
 
 import asyncio
-import contextvars
 import secrets
-from collections.abc import Coroutine, Generator
+from collections.abc import Generator
 from functools import partial
-from typing import Any
 
 from afterwork.model.instants import DAY
 from afterwork.model.job import Job, Outcome
@@ -26,8 +24,8 @@ from afterwork.worker.screening import Screening
 _NAME = "inline"
 
 
-def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, Any, Ending], Ending, list[Job]]:
-    """Yields each async call for the caller to await, so that it works with or without a running loop."""
+def drain_inline(parts: Parts, queue: str | None) -> Generator[RunningJob, Ending, list[Job]]:
+    """Yields each job for the caller to call, so that it works with or without a running loop."""
     context, database = parts.context, parts.context.db
     attempts = Attempts(context, parts.hooks)
     tasks = parts.runnable
@@ -56,10 +54,7 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[Coroutine[Any, An
             record = decode_record(line)
             job = RunningJob(record, tasks[record.task], Claim(token, _NAME, context.clock))
             job.record = context.keyring.decrypt(record)
-            if job.definition.is_async:
-                ending = yield _call_with_timeout(attempts, job)
-            else:
-                ending = contextvars.copy_context().run(attempts.call, job)
+            ending = yield job
             if ending.outcome == "postponed":
                 end_claims(database, [Release(token, record, "postponed", ending.error)])
                 continue
@@ -74,7 +69,7 @@ def next_event(parts: Parts) -> int | None:
     return min(filter(None, due), default=None)
 
 
-async def _call_with_timeout(attempts: Attempts, job: RunningJob) -> Ending:
+async def call_with_timeout(attempts: Attempts, job: RunningJob) -> Ending:
     call = asyncio.create_task(attempts.acall(job))
     job.interrupt = lambda _: call.cancel()
     if not (await asyncio.wait([call], timeout=job.definition.options.timeout))[0]:
