@@ -52,7 +52,7 @@ def compare(database, work, ours, query, target=None, *values, size=len):
     found = ours()
     if not 0 < (len(found) if size is len else found) == size(theirs()):
         raise ValueError(f"the two answers differ: {work}")
-    times = [1000 * median_seconds(one, 5) for one in (ours, theirs)]
+    times = [1000 * median_seconds(one, 3) for one in (ours, theirs)]
     row(
         work.format(len(found) if size is len else found),
         times[0],
@@ -159,6 +159,8 @@ def measure(bench):
         for words in (["migrate"], ["archive", "pass"]):
             line = [sys.executable, "-m", "afterwork", *words, "-u", url, "--config", config]
             subprocess.run(line, check=True, capture_output=True)
+        if app.archive.stats().by_tier["cold"].jobs_archived != jobs:
+            raise ValueError("not every job has reached Parquet")
         durations("in Parquet")
     print("\n| Stored | Bytes for each job |\n|---|--:|", *sizes, sep="\n")
     print(f"\nArchiving took {archiving / jobs * 1e6:.1f} µs a job, and summaries {summing / jobs * 1e6:.1f} µs.")

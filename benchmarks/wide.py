@@ -38,12 +38,16 @@ def life(url, folder, jobs, payload_bytes, queues, not_due):
         yield "enqueue", enqueue
         yield "drain", lambda: app.run_worker(drain=True)
         yield "tag, live", lambda: app.jobs.list(tag="customer:7")
+        yield "where, live", lambda: app.jobs.list(where={"customer": 4711})
+        yield "group, live", lambda: app.jobs.group("task")
         yield "archive", lambda: app.archive.run(policy=ArchivalPolicy(archive_after="0s"))
         [job] = app.archive.list(tag="customer:7")
         yield "get", lambda: app.jobs.get(job.id)
         yield "where, archived", lambda: app.archive.list(where={"customer": 7})
         yield "pass", app.archive.run_scheduled_pass
         yield "where, after a pass", lambda: app.archive.list(where={"customer": 7})
+        yield "group, after a pass", lambda: app.jobs.group("task")
+        yield "SQL", lambda: app.jobs.sql("SELECT queue, max(duration) FROM attempts GROUP BY queue").read_all()
         yield "read all", lambda: deque(app.jobs.find(archived=True), 0)
         yield "export", lambda: app.jobs.export(f"{folder}/all.jsonl", archived=True)
         yield "status", app.status
