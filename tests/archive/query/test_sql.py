@@ -99,6 +99,20 @@ def test_each_job_comes_once_while_passes_move_it(make_app, url, monkeypatch):
     assert number > 12 and sorted(found) == sorted(expected)
 
 
+def test_unfinished_jobs_come_with_what_ties_them_and_the_attempt_under_way(sqlite_app):
+    app, seen = sqlite_app, []
+
+    @app.task(name="look")
+    def look():
+        seen.extend(rows(app.jobs.sql("SELECT task, outcome, duration FROM attempts")))
+        seen.extend(rows(app.jobs.sql("SELECT status, depends_on FROM jobs ORDER BY id")))
+
+    first = look.enqueue()
+    app.task(name="next")(lambda: None).using(after=first).enqueue()
+    app.run_worker(drain=True)
+    assert seen == [("look", "running", None), ("running", []), ("pending", [str(first.id)])]
+
+
 def test_nothing_is_read_before_it_is_needed_nor_any_other_column(tiered, monkeypatch):
     app, asked, read = tiered, [], pq.ParquetFile.read_row_group
     for _ in range(2):

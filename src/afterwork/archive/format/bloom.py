@@ -4,7 +4,7 @@ A token sets three bits of one byte, so a database can test for it with one `sub
 """
 
 from collections.abc import Collection, Iterable
-from itertools import combinations, cycle, islice, repeat
+from itertools import combinations, cycle, islice, product, repeat
 from zlib import crc32
 
 import msgspec
@@ -16,9 +16,7 @@ from afterwork.model.reprs import misread
 from afterwork.model.segment import PASSES_ALL, Probe, Probes
 
 # With a byte for each probe of each distinct tag, three probes let 0.04% of segments through in vain.
-TAG_PROBES = 3
-# With a byte and a half for each distinct value, two let about 1.3% through.
-VALUE_PROBES = 2
+_TAG_PROBES = 3
 # Payloads with more than this per job are not indexed, so that the catalog stays small.
 _MOST_VALUES = 64
 _MOST_PAYLOAD_BYTES = 4096
@@ -39,13 +37,17 @@ _in_one_spelling = msgspec.json.Decoder(float_hook=_plain).decode
 
 
 def tag_bloom(tags: Collection[str]) -> bytes:
-    return _bloom([tag.encode() for tag in tags], TAG_PROBES, len(tags) * TAG_PROBES | 1)
+    size = len(tags) * _TAG_PROBES | 1
+    bloom, masks = bytearray(size), _MASKS
+    for code in _tag_codes(tags):
+        bloom[code % size] |= masks[code >> 24]
+    return bytes(bloom)
 
 
 def probes_for(wanted: Filter) -> Probes:
-    tags = _probes([tag.encode() for tag in (*wanted.tag, *wanted.links)], TAG_PROBES)
+    tags = [_probe(code, code >> 24) for code in _tag_codes((*wanted.tag, *wanted.links))]
     values = [_forms(path, texts) for path, texts in wanted.where]
-    return Probes(tags, [[_probes(tokens, VALUE_PROBES) for tokens in forms] for forms in values if forms])
+    return Probes(tags, [[*map(_value_probes, forms)] for forms in values if forms])
 
 
 def value_bloom(payloads: bytes, jobs: int) -> bytes:
@@ -53,16 +55,22 @@ def value_bloom(payloads: bytes, jobs: int) -> bytes:
     if len(payloads) > _MOST_PAYLOAD_BYTES * jobs:
         return PASSES_ALL
     try:
-        tokens = _tokens(msgspec.json.encode(_in_one_spelling(payloads.decode(errors="replace"))))
+        codes = set(map(crc32, _tokens(msgspec.json.encode(_in_one_spelling(payloads.decode(errors="replace"))))))
     except (ValueError, RecursionError):
         return PASSES_ALL
-    if len(tokens) > _MOST_VALUES * jobs + 64:
+    if len(codes) > _MOST_VALUES * jobs + 64:
         return PASSES_ALL
-    return _bloom([*tokens], VALUE_PROBES, (len(tokens) * 3 // 2 | 1) + 1)
+    # With a byte and a half for each distinct token, two probes let about 1.4% of segments through in vain.
+    size = (len(codes) * 3 // 2 | 1) + 1
+    bloom, masks = bytearray(size), _MASKS
+    for code in codes:
+        bloom[code % size] |= masks[code >> 24]
+        bloom[(code >> 8) % size] |= masks[code & 255]
+    return bytes(bloom)
 
 
-def _forms(path: str, texts: tuple[str, ...]) -> list[list[bytes]]:
-    """The tokens of each way in which a payload can have one of these values. Empty if they cannot be told."""
+def _forms(path: str, texts: tuple[str, ...]) -> list[bytes]:
+    """Each way in which a payload can have one of these values. Empty if they cannot be told."""
     spellings = sorted({*texts, *map(misread, texts), *filter(None, map(plain_number, texts))})
     # A key may itself hold dots, so any end of the path may be the last key.
     keys = sorted(
@@ -71,30 +79,25 @@ def _forms(path: str, texts: tuple[str, ...]) -> list[list[bytes]]:
     extreme = any("e" in (plain_number(text) or "") for text in spellings)  # a payload may spell such a number out
     if extreme or 2 * len(keys) * len(spellings) > _MOST_FORMS:
         return []
-    forms = []
-    for key in map(as_json, keys):
-        for value in map(as_json, spellings):
-            forms += [_telling(b"%b:%b" % (key, value)), _telling(b"%b:[%b]" % (key, value))]
-    return forms
+    pairs = product(map(as_json, keys), map(as_json, spellings))
+    return [form % pair for pair in pairs for form in (b"%b:%b", b"%b:[%b]")]
 
 
-def _telling(json: bytes) -> list[bytes]:
-    return sorted(_tokens(json), key=lambda token: (len(token), token))[-3:]
+def _value_probes(json: bytes) -> list[Probe]:
+    """Its longest tokens are the most telling."""
+    codes = map(crc32, sorted(filter(None, _tokens(json)), key=len, reverse=True)[:3])
+    return [probe for code in codes for probe in (_probe(code, code >> 24), _probe(code >> 8, code & 255))]
 
 
-def _tokens(json: bytes) -> set[bytes]:
+def _tokens(json: bytes) -> list[bytes]:
     """Each value whole and with its key, since a rare name is made of common words, and a number may be anything."""
-    return set(filter(None, json.translate(_BRACKETS_TO_COMMAS, b'"').split(b",")))
+    return json.translate(_BRACKETS_TO_COMMAS, b'"').split(b",")
 
 
-def _bloom(tokens: Collection[bytes], probes: int, size: int) -> bytes:
-    bloom, masks = bytearray(size), _MASKS
-    for seed in range(probes):
-        for code in map(crc32, tokens, repeat(seed)):
-            bloom[code % size] |= masks[code >> 24]
-    return bytes(bloom)
+def _tag_codes(tags: Iterable[str]) -> list[int]:
+    tokens = [tag.encode() for tag in tags]
+    return [code for seed in range(_TAG_PROBES) for code in map(crc32, tokens, repeat(seed))]
 
 
-def _probes(tokens: Iterable[bytes], probes: int) -> list[Probe]:
-    codes = [crc32(token, seed) for token in tokens for seed in range(probes)]
-    return [Probe(code, _PASSING[_MASKS[code >> 24]]) for code in codes]
+def _probe(place: int, mask: int) -> Probe:
+    return Probe(place, _PASSING[_MASKS[mask]])
