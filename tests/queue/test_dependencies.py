@@ -63,7 +63,7 @@ def test_each_kind_of_when_follows_a_failure_and_its_mending(app, steps):
     assert app.jobs.get(needless.id).status == "cancelled"
     assert steps.waits(waiting) == [Wait("job", bad.id, "failed")]
     steps.broken = set()
-    assert app.jobs.retry_matching(queue="default").retried == 2
+    assert app.jobs.retry_matching(status=["failed", "cancelled"]).retried == 2
     assert steps.waits(waiting) == [Wait("job", bad.id)]
     assert steps.drain() == ["bad", "completed"]
     assert [count(app, table) for table in SIDE_TABLES] == [0, 0, 0]
@@ -207,7 +207,7 @@ def test_cancelling_a_batch_cancels_its_members_and_holds_its_follow_up(app, ste
     follower, _ = steps.add("follower", after=run), steps.add("alert", after=run, when="failed")
     assert app.batches.cancel(run, by="ada").cancelled == 2
     assert steps.drain() == ["alert"] and steps.waits(follower) == [Wait("batch", run.id, "cancelled")]
-    app.jobs.retry_matching(batch=run)
+    app.jobs.retry_matching(batch=run, status="cancelled")
     assert steps.drain() == ["first", "second", "follower"]
     with pytest.raises(Conflict, match="has finished"):
         app.batches.cancel(run)
