@@ -109,9 +109,10 @@ def test_the_catalog_forgets_an_erased_job_and_verify_finds_a_false_tally(sqlite
     app.archive.run(policy=AT_ONCE)
     passes(app)
     assert erased in sql(app, "SELECT tasks FROM afterwork_segments")[0][0]
+    assert app.jobs.erase(where={"n": 1}, redact=True).complete and app.archive.verify().ok
     assert app.jobs.erase(task="secret.task").complete
     assert "secret" not in str(sql(app, "SELECT tasks FROM afterwork_segments"))
     passes(app)
     assert app.archive.verify().ok
-    sql(app, "UPDATE afterwork_segments SET tasks = replace(tasks, '[3,', '[2,')")
+    sql(app, "UPDATE afterwork_segments SET tasks = replace(tasks, '[2,', '[3,')")
     assert "tallies do not match" in app.archive.verify().problems[0]

@@ -17,7 +17,7 @@ from afterwork.model.errors import DatabaseError, SegmentDamaged, TierUnavailabl
 from afterwork.model.ledger import listed
 from afterwork.model.record import id_of_line, lines_of
 from afterwork.model.results import LastVerification, OnProgress, VerifyResult
-from afterwork.model.segment import Segment, SegmentIndex
+from afterwork.model.segment import Segment
 from afterwork.model.signing import PublicKey
 from afterwork.store import catalog, journal, meta
 from afterwork.store.transaction import Tx
@@ -106,6 +106,8 @@ def _check(context: ArchiveContext, header: Segment) -> list[str]:
     if len(ids) != header.jobs:
         raise codec.damaged(header, "it does not hold as many jobs as its header states")
     stored, right = context.db.read(lambda tx: catalog.index_of(tx, header.id)), index_for(header, plain)
-    if stored not in (right, SegmentIndex(right.locators, right.tag_bloom, *summary_for(header, plain))):
+    bloom, tasks = summary_for(header, plain)
+    # Redacted jobs get their filter as they are sealed, and their tallies with the next pass.
+    if stored not in (right, right._replace(value_bloom=bloom), right._replace(value_bloom=bloom, tasks=tasks)):
         raise codec.damaged(header, "its locators, Bloom filters or tallies do not match its jobs")
     return doubles_of(context, header, ids, right.locators) if context.db.identity.role == "queue" else []
