@@ -24,7 +24,7 @@ from django.test import TestCase, override_settings
 from django.utils import timezone
 from sqlalchemy import make_url
 
-from afterwork import Conflict, Fail, InvalidInput, JobNotFound, Limit
+from afterwork import Conflict, Fail, InvalidInput, JobNotFound, Limit, current_job
 from afterwork.contrib.django import AfterworkBackend, AfterworkTask, get_app
 from afterwork.contrib.django.databases import url_of
 from afterwork.contrib.django.discovery import declared
@@ -704,3 +704,23 @@ async def awrite_alone(n):
 def run_case(case):
     result = unittest.TestSuite([case()]).run(unittest.TestResult())
     assert result.testsRun == 1 and result.wasSuccessful(), result.errors + result.failures
+
+
+@task
+def spread(tenant):
+    member = pay.using(batch=current_job().batch_id)
+    with rolled_back():
+        member.enqueue("undone")
+    with transaction.atomic():
+        member.enqueue_many([{"tenant": tenant}])
+    member.enqueue(tenant, -1)
+
+
+def test_a_running_member_adds_to_its_batch(configure):
+    app = configure()
+    with app.batch("run") as batch:
+        spread.using(batch=batch).enqueue("added")
+    alert, bank = echo.using(after=batch, when="failed").enqueue(1), echo.using(after=batch).enqueue(2)
+    run(alert, bank)
+    counted = app.batches.get(batch)
+    assert (counted.total, counted.failed, alert.status, bank.status) == (3, 1, "SUCCESSFUL", "READY")
