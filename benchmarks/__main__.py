@@ -1,12 +1,13 @@
 import argparse
 
 import servers
-from benchmarks import archiving, limits, migrating, questions, queueing, scale, start_up, taking, web, wide
+from benchmarks import archiving, limits, migrating, questions, queueing, scale, start_up, taking, waiting, web, wide
 from benchmarks.harness import Bench
 
 SECTIONS = {
     "queueing": queueing.measure,
     "idle": queueing.measure_idle,
+    "waiting": waiting.measure,
     "limits": limits.measure,
     "archiving": archiving.measure,
     "moves": archiving.measure_moves,

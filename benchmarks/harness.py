@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import servers
+from benchmarks.redis_server import Redis
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,7 +20,7 @@ class Bench(ExitStack):
         self.rounds = rounds
         self.kinds = kinds
         self.size = lambda jobs: max(1000, int(jobs * scale))
-        self.server = cache(lambda kind: self.enter_context(servers.KINDS[kind](durable=True)))
+        self.server = cache(lambda kind: self.enter_context((servers.KINDS | {"redis": Redis})[kind](durable=True)))
 
     @contextmanager
     def database(self, kind="postgresql"):

@@ -1,23 +1,27 @@
 """Afterwork with its default settings, on uvloop, as its own workers are."""
 
 import asyncio
+import os
+import statistics
 import time
+from functools import partial
+from itertools import pairwise
 
 import uvloop
 from sqlalchemy import text
 
-from afterwork import App
-from workload import Finish, Latency, in_lanes, main, paced, payloads, rate_of
+from afterwork import App, Limit
+from workload import Finish, Latency, in_lanes, keyed_payloads, main, paced, payloads, rate_of
 
 
-def task_of(app, body=None, sync=False):
+def task_of(app, body=None, sync=False, **options):
     def plain(kind: str, customer: int, email: str, reference: str, cents: int, note: str):
         body()
 
     async def concurrent(kind: str, customer: int, email: str, reference: str, cents: int, note: str):
         body()
 
-    return app.task(name="work")(plain if sync else concurrent)
+    return app.task(name="work", **options)(plain if sync else concurrent)
 
 
 def set_up(url, _):
@@ -58,6 +62,64 @@ async def drain(url, jobs, sync=False):
         return await asyncio.to_thread(finish.rate)
 
 
+async def whole(url, jobs, enqueue, **options):
+    """The enqueue and the drain together."""
+    app, calls = App(url), keyed_payloads(jobs)
+    left = text("SELECT 1 FROM afterwork_jobs WHERE queue = 'default' AND state IN (1, 2, 3, 4) LIMIT 1")
+    app.migrate()
+    finish = Finish(jobs, lambda: not app.context.db.probe(lambda tx: tx.rows(left)))
+    enqueue(app, task_of(app, finish.job_ran, **options), calls)
+    async with app.worker():
+        return await asyncio.to_thread(finish.rate)
+
+
+def in_slices(_app, task, calls):
+    for start in range(0, len(calls), 10_000):
+        task.enqueue_many(calls[start : start + 10_000])
+
+
+def as_batch(app, task, calls):
+    with app.batch("run") as run:
+        task.using(batch=run).enqueue_many(calls)
+        app.task(name="follow_up")(lambda: None).using(after=run).enqueue()
+
+
+def limited(**limit):
+    return partial(whole, enqueue=in_slices, limit=Limit("customer:{customer}", **limit))
+
+
+async def fill_key(url, jobs):
+    """A key whose slots stay taken: its first jobs are let in, and their worker is gone."""
+    app, started = App(url), asyncio.Semaphore(0)
+
+    @app.task(name="full", queue="full", limit=Limit("full", concurrency=2))
+    async def full():
+        started.release()
+        await asyncio.sleep(3600)
+
+    for _ in range(0, jobs, 10_000):
+        full.enqueue_many([{}] * min(jobs, 10_000))
+    async with app.worker(lease="1h"):
+        await started.acquire(), await started.acquire()
+        print(0, flush=True)
+        os._exit(0)
+
+
+async def chain(url, jobs):
+    """The median milliseconds from the start of one step to that of the next."""
+    app, starts, last = App(url), [], []
+
+    @app.task(name="step")
+    async def step():
+        starts.append(time.perf_counter())
+
+    for _ in range(jobs):
+        last = step.using(after=last).enqueue()
+    async with app.worker():
+        await app.jobs.await_job(last.id)
+    return statistics.median(b - a for a, b in pairwise(starts)) * 1000
+
+
 async def latency(url, _):
     app, waits = App(url), Latency()
 
@@ -86,7 +148,9 @@ async def ping(url, _):
 
 
 main(
-    {operation.__name__: operation for operation in (set_up, bulk, single, drain, latency, idle, ping)}
+    {operation.__name__: operation for operation in (set_up, bulk, single, drain, latency, idle, ping, fill_key, chain)}
+    | {"plain": partial(whole, enqueue=in_slices), "batch": partial(whole, enqueue=as_batch)}
+    | {"keys": limited(concurrency=2), "ordered": limited(ordered=True)}
     | {"single_async": lambda *given: awaited(*given, 1), "concurrent": lambda *given: awaited(*given, 100)}
     | {"drain_sync": lambda *given: drain(*given, sync=True)},
     uvloop.run,

@@ -7,7 +7,7 @@ import procrastinate
 import psycopg
 import uvloop
 
-from workload import Finish, main, payloads, rate_of
+from workload import Finish, keyed_payloads, main, payloads, rate_of
 
 logging.getLogger("procrastinate").setLevel(logging.ERROR)
 
@@ -34,16 +34,26 @@ async def bulk(url, jobs):
         return await rate_of(jobs, task.batch_defer_async(*payloads(jobs)))
 
 
-async def drain(url, jobs):
+async def drain(url, jobs, calls=()):
     watcher, left = (
         psycopg.connect(url, autocommit=True),
         "SELECT 1 FROM procrastinate_jobs WHERE status <> 'succeeded'",
     )
     finish = Finish(jobs, lambda: not watcher.execute(left).fetchall())
-    async with open_queue(url, finish.job_ran)[0].open_async() as app:
-        return (await asyncio.gather(asyncio.to_thread(finish.rate), app.run_worker_async(wait=False, concurrency=20)))[
-            0
-        ]
+    app, task = open_queue(url, finish.job_ran)
+    async with app.open_async():
+        locked = [task.configure(lock=f"customer:{call['customer']}").make_new_job(**call) for call in calls]
+        if locked:
+            await app.job_manager.batch_defer_jobs_async(locked)
+        working = asyncio.create_task(app.run_worker_async(concurrency=20))
+        rate = await asyncio.to_thread(finish.rate)
+        working.cancel()
+        await asyncio.wait([working])
+        return rate
 
 
-main({operation.__name__: operation for operation in (set_up, bulk, drain)}, uvloop.run)
+def ordered(url, jobs):
+    return drain(url, jobs, keyed_payloads(jobs))
+
+
+main({operation.__name__: operation for operation in (set_up, bulk, drain, ordered)}, uvloop.run)

@@ -34,6 +34,14 @@ def payloads(count, seed=0):
     return made
 
 
+def keyed_payloads(count, keys=1000):
+    """The same, with the customers taking turns."""
+    calls = payloads(count)
+    for n, call in enumerate(calls):
+        call["customer"] = n % keys
+    return calls
+
+
 def orders(count, seed=0):
     """JSON objects of 20 to 40 values and about 630 bytes: a person, an address and a list of items."""
     write = Writer(seed)
