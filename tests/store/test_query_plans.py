@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy import event
 
 from afterwork.model.ids import derived_id, new_id
-from afterwork.store import logs
+from afterwork.store import failed_waits, logs
 from afterwork.worker.head_reader import HeadReader
 from support import add_finished, ids, sql, wait_until
 
@@ -65,6 +65,21 @@ def test_few_rows_are_read_with_stale_or_fresh_statistics(app, kind, server_of, 
         assert len(app.monitor.logs(after=lines[5000][0], newest_first=newest_first, limit=50)) == 50
     assert app.monitor.workers() == [] and app.monitor.tasks()
     assert 0 < meter() - before < 1000
+
+
+def test_old_rows_and_waiting_jobs_are_not_read_to_find_links_or_failures(app, kind, server_of):
+    task, long_ago = app.task(lambda: None), app.clock.micros() - 48 * 3600 * 10**6
+    add_finished(app, 10_000, id=lambda n: derived_id(long_ago, str(n)))
+    with app.batch("run") as run:
+        member = task.using(batch=run).enqueue()
+    meter = work_meter(app, kind, server_of(kind))
+    before = meter()
+    assert ids(app.jobs.find(batch=run)) == ids([member]) and app.jobs.list(parent=member) == []
+    assert app.jobs.list(depends_on=run) == [] and 0 < meter() - before < 1000
+    for target in (run, *add_finished(app, status="dead")):
+        task.using(after=target).enqueue_many([{}] * 5000)
+    before = meter()
+    assert len(app.context.db.probe(failed_waits.awaited_failures)) == 1 and 0 < meter() - before < 1500
 
 
 @pytest.mark.parametrize("kind", ["postgresql"])

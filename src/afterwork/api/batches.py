@@ -12,10 +12,10 @@ from afterwork.model.errors import Conflict, NotFound
 from afterwork.model.filter import Filter
 from afterwork.model.gaps import Gaps
 from afterwork.model.ids import as_uuid, id_of, ids_made_after
-from afterwork.model.instants import to_datetime
+from afterwork.model.instants import MINUTE, to_datetime
 from afterwork.model.job import FINAL_STATUSES, Job
 from afterwork.model.keyring import Keyring
-from afterwork.model.results import Batch, CancelResult
+from afterwork.model.results import Batch, CancelResult, OpenBatches
 from afterwork.model.text import MAX_COUNT, check_int
 from afterwork.queue.batch import BatchBlock
 from afterwork.store import batches, journal
@@ -36,11 +36,12 @@ class Batches:
         raise NotFound(f"There is no batch {checked}. One is stored when its block ends, and kept as long as its jobs.")
 
     def list(
-        self, *, limit: int = 100, after: BatchId | None = None, newest_first: bool = True
+        self, *, limit: int = 100, after: BatchId | None = None, newest_first: bool = True, unfinished: bool = False
     ) -> builtins.list[Batch]:
         """For the next page, give the last one as `after`."""
         most, last = check_int(limit, "limit", 0, MAX_COUNT), None if after is None else id_of(after, "batch")
-        return [*map(_to_batch, self._context.db.snapshot(lambda tx: batches.page(tx, most, last, newest_first)))]
+        rows = self._context.db.snapshot(lambda tx: batches.page(tx, most, last, newest_first, unfinished))
+        return [*map(_to_batch, rows)]
 
     def failures(
         self, batch_id: BatchId, *, limit: int = 50, decrypt: bool = True, gaps: Gaps | None = None
@@ -48,9 +49,14 @@ class Batches:
         """The first members that ended without completing. It reads only from the batch's start to the last of them."""
         context, batch = self._context, self.get(batch_id)
         wanted = Filter(batch=str(batch.id), status=tuple(one for one in FINAL_STATUSES if one != "completed"))
-        search = Search(context, wanted, after=ids_made_after(str(batch.id), 0, 0)[0], on_unread=gaps)
+        search = Search(context, wanted, after=ids_made_after(str(batch.id), -MINUTE, 0)[0], on_unread=gaps)
         hits = islice(search, min(check_int(limit, "limit", 0, MAX_COUNT), batch.failed))
         return [(context.keyring if decrypt else Keyring()).to_job(hit.record, hit.archived) for hit in hits]
+
+    def totals(self) -> OpenBatches:
+        """Of the batches that have not finished."""
+        now = self._context.clock.micros()
+        return self._context.db.snapshot(lambda tx: batches.open_totals(tx, now))
 
     def cancel(self, batch_id: BatchId, *, by: str | None = None) -> CancelResult:
         """Cancels its unfinished members, and takes no more. If it was cut short, call it again."""
@@ -78,6 +84,7 @@ class Batches:
 
     aget = to_async(get)
     alist = to_async(list)
+    afailures = to_async(failures)
     acancel = to_async(cancel)
 
 

@@ -7,7 +7,7 @@ from uuid import UUID
 from afterwork.api.deadline_states import deadline_states
 from afterwork.api.queues import Queues
 from afterwork.api.sources import Sources, source_problems
-from afterwork.api.stuck import stuck_work, workers_of
+from afterwork.api.stuck import failure_warnings, stuck_work, workers_of
 from afterwork.api.task_stats import task_stats
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import refused_deadlines
@@ -24,7 +24,7 @@ from afterwork.model.ids import parse_id
 from afterwork.model.instants import MINUTE, Instant, span, to_micros
 from afterwork.model.results import ActivityPoint, DurationBucket, Lag, LogEntry, SystemStatus, TaskStats, WorkerInfo
 from afterwork.model.text import check_choice, check_int, check_name, counted
-from afterwork.store import activity, logs, workers
+from afterwork.store import activity, failed_waits, logs, workers
 from afterwork.store.transaction import Tx
 
 # Seconds. Vacuum cannot remove the queue's dead rows while an older transaction is open.
@@ -81,7 +81,9 @@ class Monitor:
         sources = Sources(context).list(measure=False) if context.db.identity.role == "queue" else []
         problems += source_problems(sources, last.errors if last else (), allowed)
         warnings += [warning for source in sources for warning in source.warnings]
-        more = lost, tiers, verified, deadline_states(context.policies, refused, lags, held), sources
+        failures = context.db.probe(failed_waits.awaited_failures)
+        warnings += failure_warnings(failures)
+        more = lost, tiers, verified, deadline_states(context.policies, refused, lags, held), sources, failures
         return SystemStatus(not problems, problems, warnings, queues, alive, lags, last, held, *more)
 
     def workers(self) -> list[WorkerInfo]:

@@ -1,6 +1,6 @@
 """How jobs look on the command line."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from textwrap import indent
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 from afterwork.cli.output import TABLE_LIMIT, complain, listing, say, text_of, to_json
 from afterwork.model.durations import roughly
 from afterwork.model.job import Attempt, Job, JobSummary
+
+_FEW = 10
 
 
 def list_jobs(format: str, jobs: Iterator[Job], limit: int | None, *, archive_view: bool = False) -> None:
@@ -44,7 +46,12 @@ def show_job(job: Job) -> None:
         "Priority": job.priority or None,
         "Tags": job.tags or None,
         "Unique key": job.unique_key,
+        "Limit key": job.limit_key,
         "Parent": job.parent_id,
+        "Batch": job.batch_id,
+        "After": f"{first_few(job.depends_on)} (when {job.starts_when})" if job.depends_on else None,
+        "Approved": job.approved_by and f"{text_of(job.approved_at)} UTC by {job.approved_by}",
+        "Waits for": first_few(job.waiting_for) or None,
         "Created": f"{text_of(job.created_at)} UTC",
         "Runs at": f"{text_of(job.run_at)} UTC" if job.status == "pending" else None,
         "Finished": job.finished_at and f"{text_of(job.finished_at)} UTC",
@@ -57,6 +64,11 @@ def show_job(job: Job) -> None:
             say(f"{name:<11}{text_of(value)}")
     for attempt in job.attempts:
         _show_attempt(attempt)
+
+
+def first_few(things: Sequence[object]) -> str:
+    more = f", and {len(things) - _FEW:,} more" if len(things) > _FEW else ""
+    return ", ".join(map(str, things[:_FEW])) + more
 
 
 def _show_attempt(attempt: Attempt) -> None:

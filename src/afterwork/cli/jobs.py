@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from afterwork.app import App
-from afterwork.cli.job_view import list_jobs, show_job
+from afterwork.cli.job_view import first_few, list_jobs, show_job
 from afterwork.cli.options import (
     TABLE,
     AsPlan,
@@ -82,7 +82,7 @@ def enqueue(
 ) -> None:
     """Enqueue one job. It needs your app, to check the arguments."""
     change = app.jobs.try_enqueue(task, parse_payload(payload), by=by, **options)
-    report(format, change.job, change.message)
+    report(format, change.job, change.message, *_still_waits(change.job))
     if format == "json" and not change.changed:
         complain(change.message)
 
@@ -118,7 +118,14 @@ def cancel(
 def run_now(app: App, job_id: str, by: By = None, format: Format = TABLE) -> None:
     """Make a delayed or backing-off job due."""
     job = app.jobs.run_now(job_id, by=by)
-    report(format, job, f"Job {job.id} is due.")
+    report(format, job, f"Job {job.id} is due.", *_still_waits(job))
+
+
+@command(commands)
+def approve(app: App, job_id: str, by: By = None, format: Format = TABLE) -> None:
+    """Let a job that needs approval start. It keeps the approver's name."""
+    job = app.jobs.approve(job_id, by=by)
+    report(format, job, f"Approved {job.id} as {job.approved_by}.", *_still_waits(job))
 
 
 @command(commands)
@@ -208,6 +215,10 @@ def import_(
 
 def one_or_all(jobs: list[Job]) -> Job | list[Job]:
     return jobs[0] if len(jobs) == 1 else jobs
+
+
+def _still_waits(job: Job) -> list[str]:
+    return [f"It waits for {first_few(job.waiting_for)}."] if job.waiting_for else []
 
 
 def _only_ids(ids: list[str], wanted: Wanted, filter_options: bool) -> list[str]:

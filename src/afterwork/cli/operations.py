@@ -1,6 +1,6 @@
 """`afterwork migrate|move|status|logs|queues|schedules`"""
 
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, fields
 from typing import Annotated
 
 from typer import Option
@@ -22,12 +22,13 @@ from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, progress,
 from afterwork.config.sections import QueueLimits
 from afterwork.model.durations import roughly
 from afterwork.model.errors import InvalidInput
-from afterwork.model.results import QueueInfo
+from afterwork.model.results import QUEUE_STATES, QueueInfo
 from afterwork.model.text import counted
 
 queues, schedules = group(), group()
 
 _QUEUE_COLUMNS = [field.name for field in fields(QueueInfo)]
+_QUEUE_TABLE = [*dict.fromkeys(["name", *QUEUE_STATES, *_QUEUE_COLUMNS])]
 
 
 @command()
@@ -73,7 +74,7 @@ def status(
 ) -> None:
     found = app.status(max_lag)
     if format == "table":
-        table(_QUEUE_COLUMNS, map(astuple, found.queues)) if found.queues else say("No unfinished jobs.")
+        _list_queues(format, found.queues)
         say()
         rows = [
             (w.name, w.state, w.role, w.queues or "all", w.running, w.concurrency, w.seen_at) for w in found.workers
@@ -116,7 +117,11 @@ def logs(
 @command(queues, "list")
 def list_queues(app: App, format: RowsFormat = TABLE) -> None:
     """List the queues that have unfinished jobs or limits."""
-    listing(format, app.queues.list(), _QUEUE_COLUMNS, empty="No unfinished jobs.")
+    _list_queues(format, app.queues.list())
+
+
+def _list_queues(format: str, found: list[QueueInfo]) -> None:
+    listing(format, found, _QUEUE_COLUMNS, in_table=_QUEUE_TABLE, empty="No unfinished jobs.")
 
 
 @command(queues)

@@ -10,7 +10,16 @@ from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.model.durations import Duration
 from afterwork.model.errors import needs_extra
 from afterwork.model.job import Outcome
-from afterwork.model.results import DurationBucket, QueueInfo, SourceInfo, SystemStatus, Usage
+from afterwork.model.results import (
+    QUEUE_STATES,
+    DurationBucket,
+    KeyInfo,
+    OpenBatches,
+    QueueInfo,
+    SourceInfo,
+    SystemStatus,
+    Usage,
+)
 from afterwork.store.activity import BUCKETS
 from afterwork.worker.options import ROLES
 
@@ -20,7 +29,8 @@ with needs_extra("metrics", "The Prometheus collector"):
     from prometheus_client.utils import floatToGoString
 
 _BOUNDS = [*(micros / 1e6 for micros in BUCKETS), float("inf")]
-_STATES = ("ready", "scheduled", "running")
+# Each key is a series of its own, so the many that have a few jobs for a moment get none.
+_MOST_KEYS, _LEAST_JOBS = 10, 10
 
 
 class AfterworkCollector(Collector):
@@ -40,6 +50,8 @@ class AfterworkCollector(Collector):
         queues = {one.queue: QueueInfo(one.queue) for one in buckets} | {one.name: one for one in status.queues}
         yield from _queues(queues)
         yield from _attempts(buckets, queues)
+        yield from _batches(app.batches.totals())
+        yield from _keys(app.limits.list(limit=_MOST_KEYS))
         yield from _health(status)
         yield from _sources(status.sources)
         yield from _tiers({name: Usage() for name in app.settings.tiers} | app.archive.stats().by_tier)
@@ -55,7 +67,7 @@ def _gauge(name: str, help: str, label: str, values: Mapping[str, float]) -> Met
 def _queues(queues: Mapping[str, QueueInfo]) -> Iterator[Metric]:
     depth = GaugeMetricFamily("afterwork_queue_jobs", "Unfinished jobs.", labels=["queue", "state"])
     for name, queue in sorted(queues.items()):
-        for state in _STATES:
+        for state in QUEUE_STATES:
             depth.add_metric([name, state], getattr(queue, state))
     yield depth
     waits = {name: queue.oldest_wait_seconds for name, queue in queues.items()}
@@ -83,8 +95,28 @@ def _attempts(buckets: list[DurationBucket], queues: Mapping[str, QueueInfo]) ->
     yield durations
 
 
+def _batches(open: OpenBatches) -> Iterator[Metric]:
+    yield GaugeMetricFamily("afterwork_open_batches", "Batches that have not finished.", open.batches)
+    members = {state: getattr(open, state) for state in ("completed", "failed", "unfinished")}
+    yield _gauge("open_batch_jobs", "Their members.", "state", members)
+    yield GaugeMetricFamily("afterwork_open_batch_oldest_seconds", "The age of the oldest.", open.oldest_seconds)
+
+
+def _keys(fullest: list[KeyInfo]) -> Iterator[Metric]:
+    sizes = {one.key: one.waiting + one.running for one in fullest}
+    yield GaugeMetricFamily("afterwork_fullest_key_jobs", "Its unfinished jobs.", max(sizes.values(), default=0))
+    gauge = GaugeMetricFamily("afterwork_key_jobs", "Unfinished jobs of the fullest keys.", labels=["key", "state"])
+    for one in fullest:
+        if sizes[one.key] >= _LEAST_JOBS:
+            gauge.add_metric([one.key, "waiting"], one.waiting)
+            gauge.add_metric([one.key, "running"], one.running)
+    yield gauge
+
+
 def _health(status: SystemStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("afterwork_healthy", "1 if `afterwork status` would succeed.", status.healthy)
+    awaited = len(status.awaited_failures)
+    yield GaugeMetricFamily("afterwork_awaited_failures", "Failed jobs and batches that others wait for.", awaited)
     roles = {role: sum(one.role == role for one in status.workers) for role in ROLES}
     yield _gauge("workers", "Live workers.", "role", roles)
     steps = ("archive", "move", "purge", *DEADLINE_KEYS)

@@ -84,6 +84,12 @@ def ids_made_after(job_id: str, soonest: int, latest: int) -> tuple[str, str]:
     return _bound(low, LOWEST_ID), _bound(high, HIGHEST_ID)
 
 
+def lowest_id_after(job_id: str) -> str:
+    """No job that was enqueued after this one has a lower id. An imported id may have a wrong zone, or no time."""
+    has_time = job_id[14] == "7" and age_of(job_id) > -60
+    return _bound(max(_milliseconds(job_id) - 24 * _HOUR_MS, 0), LOWEST_ID) if has_time else LOWEST_ID
+
+
 def parse_ids(values: Sequence[Any]) -> Sequence[str]:
     with suppress(TypeError):
         if all(map(_CANONICAL.fullmatch, values)):

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 from uuid import UUID
 
-from afterwork.model.job import Job
+from afterwork.model.job import Job, Status, Wait
 
 OnProgress = Callable[[int, int], object]
 
@@ -330,6 +330,9 @@ class LogEntry:
     id: UUID
 
 
+QUEUE_STATES = ("ready", "scheduled", "waiting", "blocked", "running")
+
+
 @dataclass
 class QueueInfo:
     name: str
@@ -355,6 +358,42 @@ class Batch:
     created_at: datetime
     finished_at: datetime | None
     cancelled_at: datetime | None
+
+
+@dataclass
+class OpenBatches:
+    """All the unfinished batches together, and their members."""
+
+    batches: int
+    completed: int
+    failed: int
+    unfinished: int
+    oldest_seconds: float
+
+
+@dataclass
+class Failure:
+    """A member of a batch that ended without completing."""
+
+    id: UUID
+    task: str
+    status: Status
+    error: str | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Failure":
+        return cls(job.id, job.task, job.status, job.error)
+
+
+@dataclass
+class AwaitedFailure:
+    """A job or batch that did not complete, with the jobs that wait until it does."""
+
+    target: Wait
+    jobs: int
+    counted_all: bool  # False if there may be more
+    example_id: UUID
+    example_task: str
 
 
 @dataclass
@@ -446,6 +485,7 @@ class SystemStatus:
     last_verification: LastVerification | None = None
     deadlines: list[DeadlineState] = field(default_factory=list)
     sources: list[SourceInfo] = field(default_factory=list)  # as their last runs found them
+    awaited_failures: list[AwaitedFailure] = field(default_factory=list)
 
 
 @dataclass

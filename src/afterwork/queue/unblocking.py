@@ -107,6 +107,9 @@ def _count(tx: Tx, records: Sequence[Record], step: int, now: int) -> list[Batch
     for batch in rows:
         batch.completed += step * ended[batch.id, True]
         batch.failed += step * ended[batch.id, False]
+        # A restore from backup brings back members that were added after it, which the batch has never counted.
+        batch.total -= min(batch.completed, 0) + min(batch.failed, 0)
+        batch.completed, batch.failed = max(batch.completed, 0), max(batch.failed, 0)
         batch.last_job_id = last[batch.id]
         batch.cancelled_at = batch.cancelled_at if step > 0 else None
     batches.take_additions(tx, [batch for batch in rows if batch.unfinished <= 0])

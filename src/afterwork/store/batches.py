@@ -9,8 +9,10 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict
-from sqlalchemy import select
+from sqlalchemy import func, select
 
+from afterwork.model.instants import SECOND
+from afterwork.model.results import OpenBatches
 from afterwork.store.dialects.base import Dialect
 from afterwork.store.session import Plan
 from afterwork.store.statements import Statement
@@ -45,6 +47,8 @@ class BatchRow(Struct):
 
 COLUMNS = BatchRow.__struct_fields__
 
+_OPEN = batches.c.finished_at.is_(None)
+
 
 def lock(tx: Tx, ids: Iterable[str]) -> list[BatchRow]:
     return [BatchRow(*row) for row in _lock(tx, ids)]
@@ -73,10 +77,24 @@ def get(tx: Tx, batch_id: str) -> BatchRow | None:
     return next(iter(_read(tx, select(batches).where(batches.c.id == batch_id))), None)
 
 
-def page(tx: Tx, limit: int, after: str | None, newest_first: bool) -> list[BatchRow]:
+def page(tx: Tx, limit: int, after: str | None, newest_first: bool, unfinished: bool = False) -> list[BatchRow]:
     key = batches.c.id
-    query = select(batches).order_by(key.desc() if newest_first else key).limit(limit)
+    query = select(batches).where(*[_OPEN] if unfinished else []).order_by(key.desc() if newest_first else key).limit(limit)
     return _read(tx, query.where(key < after if newest_first else key > after) if after else query)
+
+
+def open_totals(tx: Tx, now: int) -> OpenBatches:
+    sums = map(func.sum, (batches.c.total, batches.c.completed, batches.c.failed))
+    query = select(func.count(), *sums, now - func.min(batches.c.created_at)).where(_OPEN)
+    count, total, completed, failed, age = (int(value or 0) for value in tx.rows(query)[0])
+    added = select(func.sum(batch_additions.c.jobs)).join(batches, batches.c.id == batch_additions.c.batch_id)
+    total += int(tx.scalar(added.where(_OPEN)) or 0)
+    return OpenBatches(count, completed, failed, total - completed - failed, max(age, 0) / SECOND)
+
+
+def remove(tx: Tx, batch_id: str) -> None:
+    tx.delete(batch_additions, [addition_id for addition_id, _, _ in _additions(tx, [batch_id])])
+    tx.delete(batches, [batch_id])
 
 
 def _read(tx: Tx, query: Any) -> list[BatchRow]:

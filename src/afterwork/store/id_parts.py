@@ -1,10 +1,12 @@
 """Finds jobs by a part of their ids: the end, which is random, or the start, which is a time."""
 
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from sqlalchemy import String, cast, select
 
-from afterwork.model.ids import hour_range, id_fingerprints
+from afterwork.model.ids import hour_range, id_fingerprints, split_fingerprints
 from afterwork.model.segment import Segment
 from afterwork.store import catalog
 from afterwork.store.tables import finished, jobs, locators, segments
@@ -32,6 +34,21 @@ def rows_between(tx: Tx, low: str, high: str, needle: bytes, *, most_read: int, 
 def segments_between(tx: Tx, low: str, high: str, limit: int) -> list[Segment]:
     overlap = locators.c.low_id.between(hour_range(low)[0], high), locators.c.high_id >= low
     return _headers(tx, tx.column(select(locators.c.segment_id).where(*overlap).distinct().limit(limit)))
+
+
+def seemingly_kept(tx: Tx, ids: Sequence[str]) -> set[str]:
+    """The finished jobs among these that a row or the catalog shows. A fingerprint may, rarely, be another job's."""
+    kept = set(tx.column(select(finished.c.id).where(tx.among(finished.c.id, ids)))) if ids else set()
+    listed = select(locators.c.low_id, locators.c.high_id, locators.c.fingerprints, segments.c.removed)
+    listed = listed.join(segments, segments.c.id == locators.c.segment_id)
+    for (hour_start, _), group in groupby(sorted(set(ids) - kept), hour_range):
+        hour = list(group)
+        near = listed.where(locators.c.low_id.between(hour_start, hour[-1]), locators.c.high_id >= hour[0])
+        for low, high, fingerprints, removed in tx.rows(near):
+            if within := hour[bisect_left(hour, low) : bisect_right(hour, high)]:
+                marks = split_fingerprints(fingerprints)
+                kept.update(one for one in within if id_fingerprints([one]) in marks and one not in (removed or ""))
+    return kept
 
 
 def _headers(tx: Tx, ids: Iterable[str]) -> list[Segment]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import and_, bindparam, case, delete, func, select, update
 
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.record import Record, decode_record, encode_record
@@ -107,6 +107,16 @@ def waiting_since(tx: Tx, queue: str) -> Sequence[tuple[str, str | None, int]]:
     rows = tx.dialect.using(front, jobs_by_turn).order_by(jobs.c.turn).limit(_FRONT).subquery()
     kind = rows.c.task, rows.c.key_id
     return tx.rows(select(*kind, func.min(rows.c.turn.op("&")(_LATEST))).group_by(*kind))
+
+
+def unseen(tx: Tx, until: int) -> Sequence[tuple[str, int, str, str | None, int]]:
+    """Jobs that any worker would have moved on by then: their queue, state, task and key id, and since when."""
+    overdue = select(jobs.c.queue, jobs.c.state, jobs.c.task, jobs.c.key_id, jobs.c.due_at, jobs.c.turn)
+    overdue = tx.dialect.using(overdue.where(jobs.c.due_at <= until), jobs_by_due).order_by(jobs.c.due_at)
+    rows = overdue.limit(_FRONT).subquery()
+    kind, due = (rows.c.queue, rows.c.state, rows.c.task, rows.c.key_id), rows.c.turn.op("&")(_LATEST)
+    since = case((and_(rows.c.turn >= 0, due > rows.c.due_at), due), else_=rows.c.due_at)  # a parked job may be delayed
+    return tx.rows(select(*kind, func.min(since)).group_by(*kind))
 
 
 def postponed(tx: Tx, until: int) -> Sequence[tuple[str, str, int]]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import BigInteger, Integer, String, Text, bindparam, func, select, text, update
+from sqlalchemy import BigInteger, Integer, Text, bindparam, select, text, update
 
 from afterwork.model.clock import Clock
 from afterwork.model.record import Record
@@ -143,15 +143,6 @@ def fronts(tx: Tx, lanes: Iterable[str], limit: int) -> dict[str, list[str]]:
     for _, job_id, lane in sorted(rows):
         found.setdefault(lane, []).append(job_id)
     return found
-
-
-def fullest(tx: Tx, limit: int) -> list[tuple[str, int, str]]:
-    """Each key's id, how many unfinished jobs it has, and one of them."""
-    jobs_in = func.count().label("jobs")
-    query = select(key_places.c.key_id, jobs_in, func.min(key_places.c.id.cast(String(36)))).group_by(
-        key_places.c.key_id
-    )
-    return list(tx.rows(query.order_by(jobs_in.desc(), key_places.c.key_id).limit(limit)))
 
 
 def _fronts_one_by_one(tx: Tx, lanes: Iterable[str], limit: int) -> list[Any]:

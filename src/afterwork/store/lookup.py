@@ -22,7 +22,7 @@ from sqlalchemy import (
 )
 
 from afterwork.model.filter import Filter
-from afterwork.model.ids import hour_range, id_fingerprints
+from afterwork.model.ids import hour_range, id_fingerprints, lowest_id_after
 from afterwork.model.job import Status
 from afterwork.model.needles import IMPORTED_ROUGHLY, UNREAD_MARKS, Needles, needles_for
 from afterwork.model.record import Record, decode_record, id_of_line, may_be_encrypted
@@ -66,16 +66,19 @@ def read_page(
     row_limit: int,
     with_schedules: bool,
     skip_redacted: bool = False,
+    until: str | None = None,
     in_bulk: bool = False,
 ) -> Page:
     pieces: list[Piece] = []
     rows: list[tuple[Record, bytes]] = []
     unparsed: list[bytes] = []
-    edge = None
+    edge = until
     if wanted.archived is not False:
         where = segment_conditions(tx, wanted, probes, with_schedules)
         where += [catalog.UNREDACTED] if skip_redacted else []
+        where += [locators.c.low_id <= until] if until else []
         pieces, edge = _pieces(tx, where, cursor, descending, min(row_limit, _LOCATORS_PER_PAGE))
+        edge = edge or until
     if wanted.archived is not True:
         in_payload = [one for one in needles_for(wanted) if one.in_payload]
         for table in (finished, jobs):
@@ -240,6 +243,7 @@ def row_conditions(
     where = _queue_conditions(leading if table is finished else column.queue, wanted, with_schedules)
     where += [column.task == wanted.task] if wanted.task else []
     where += _time_conditions(column.created_at, column.created_at, wanted.created_after, wanted.created_before)
+    where += [column.id >= lowest_id_after(one) for one in (wanted.batch, wanted.parent, wanted.depends_on) if one]
     needles = needles_for(replace(wanted, task=None))
     where += [or_(column.key_id.is_not(None), _may_hold(tx, column.record, one)) for one in needles]
     if table is finished:

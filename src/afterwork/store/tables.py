@@ -91,6 +91,7 @@ dependencies = _table(
 )
 dependencies_by_job = Index("afterwork_dependencies_job", dependencies.c.job_id)
 dependencies_by_target = Index("afterwork_dependencies_target", dependencies.c.target_id)
+dependencies_by_outcome = Index("afterwork_dependencies_outcome", dependencies.c.outcome, dependencies.c.target_id)
 
 batches = _table(
     "batches",
@@ -98,6 +99,7 @@ batches = _table(
     *_columns(name=NAME, created_at=BigInteger, total=BigInteger, completed=BigInteger, failed=BigInteger),
     *_columns(nullable=True, cancelled_at=BigInteger, finished_at=BigInteger, outcome=WORD, last_job_id=ID),
 )
+Index("afterwork_batches_finished", batches.c.finished_at)
 
 batch_additions = _table("batch_additions", _key("id", ID), *_columns(batch_id=ID, jobs=BigInteger))
 additions_by_batch = Index("afterwork_batch_additions_batch", batch_additions.c.batch_id)

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from afterwork.app import App
 from afterwork.web.access import AccessCheck
-from afterwork.web.api import archive, controls, jobs, monitoring, operations, sources
+from afterwork.web.api import archive, batches, controls, jobs, monitoring, operations, sources
 from afterwork.web.credentials import Authenticate, Tokens
 from afterwork.web.operations import Operations
 from afterwork.web.pages import archive as archive_pages
@@ -41,7 +41,7 @@ def assemble(app: App, tokens: Tokens, authenticate: Authenticate | None, max_la
     web.add_middleware(AccessCheck, authenticate=authenticate)
     for kind in (HTTPException, RequestValidationError):
         web.add_exception_handler(kind, error_reply)
-    for part in (archive, jobs, controls, monitoring, operations, sources):
+    for part in (archive, jobs, batches, controls, monitoring, operations, sources):
         web.include_router(part.routes)
     for part in (
         login,

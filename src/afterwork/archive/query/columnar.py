@@ -86,9 +86,12 @@ class ColumnScan:
                 given = [rest for ids in given if cursor and len(rest := ids.filter(pc.greater(ids, cursor)))]
 
     def _read_page(self, cursor: str) -> Page:
-        wanted, options = self._wanted, {"descending": False, "with_schedules": False, "in_bulk": True}
+        wanted = self._wanted
+        options: dict[str, Any] = {"descending": False, "with_schedules": False, "in_bulk": True}
         return self._context.db.snapshot(
-            lambda tx: lookup.read_page(tx, wanted, probes_for(wanted), cursor, row_limit=_PAGE_ROWS, **options)
+            lambda tx: lookup.read_page(
+                tx, wanted, probes_for(wanted), cursor, row_limit=_PAGE_ROWS, **options
+            )
         )
 
     def _tables_of(self, page: Page, cursor: str, segments: ReadAhead[Any], gone: set[str]) -> Iterator[Any]:

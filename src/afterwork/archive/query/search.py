@@ -41,6 +41,7 @@ class Search:
         *,
         newest_first: bool = False,
         after: str | None = None,
+        until: str | None = None,  # the last id of a search from the oldest
         with_schedules: bool = False,
         skip_redacted: bool = False,
         keyring: Keyring | None = None,
@@ -52,6 +53,7 @@ class Search:
         self._probes = probes_for(wanted)
         self._descending = newest_first
         self._cursor = after or (HIGHEST_ID if newest_first else LOWEST_ID)
+        self._until = until
         self._options = {"descending": newest_first, "with_schedules": with_schedules, "skip_redacted": skip_redacted}
         self._keyring = keyring or context.keyring
         self._on_unread = on_unread
@@ -73,7 +75,7 @@ class Search:
                             yield hit
                 except _Moved:
                     continue
-                if page.edge is None:
+                if page.edge is None or page.edge == self._until:
                     return
                 self._cursor, limit = page.edge, BATCH_JOBS
 
@@ -95,8 +97,9 @@ class Search:
         require_all_read(self.unreadable)
 
     def _read_page(self, limit: int) -> Page:
+        options: dict[str, Any] = self._options | {"row_limit": limit, "until": self._until}
         return self._context.db.snapshot(
-            lambda tx: lookup.read_page(tx, self._wanted, self._probes, self._cursor, row_limit=limit, **self._options)
+            lambda tx: lookup.read_page(tx, self._wanted, self._probes, self._cursor, **options)
         )
 
     def _key(self, job_id: str) -> str:

@@ -14,6 +14,7 @@ from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.deletion.purge import Purge
 from afterwork.archive.query.search import Search, in_batches
 from afterwork.archive.retention.archive import Archiver
+from afterwork.archive.retention.batch_summaries import SummarySweep
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS, Met, Sweep, deadlines, store_met
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.index import add_summary
@@ -96,6 +97,7 @@ class _Pass:
             self._delete_expired,
             self._purge,
             self._collect,
+            self._forget_batches,
             self._prune,
             self._sync,
         ]
@@ -258,6 +260,9 @@ class _Pass:
     def _collect(self) -> None:
         for error in collect_garbage(self._context, self._should_stop).errors:
             self._fail(error, logging.CRITICAL)
+
+    def _forget_batches(self) -> None:
+        SummarySweep(self._context, self._now, self._should_stop).run()
 
     def _prune(self) -> None:
         database, kept = self._context.db, self._context.settings.passes.log_retention

@@ -91,6 +91,8 @@ _WAITING_TABLES = {
 _WAITING_INDEXES = {
     "dependencies_job": "dependencies (job_id)",
     "dependencies_target": "dependencies (target_id)",
+    "dependencies_outcome": "dependencies (outcome, target_id) WHERE outcome IS NOT NULL",
+    "batches_finished": "batches (finished_at)",
     "batch_additions_batch": "batch_additions (batch_id)",
     "limit_keys_due": "limit_keys (due_at)",
     "key_places_lane": "key_places (lane, place, id)",
@@ -130,7 +132,8 @@ def _add_waiting(dialect: Dialect) -> Plan[None]:
     yield from _add_tables(dialect, _WAITING_TABLES)
     for name, index in _WAITING_INDEXES.items():
         if not (yield dialect.find_index(f"afterwork_{name}"), None):
-            yield text(f"CREATE INDEX afterwork_{name} ON afterwork_{index}"), None
+            possible = index.partition(" WHERE ")[0] if dialect.name == "mysql" else index
+            yield text(f"CREATE INDEX afterwork_{name} ON afterwork_{possible}"), None
 
 
 def _add_tables(dialect: Dialect, tables: dict[str, tuple[str, str]]) -> Plan[None]:

@@ -123,6 +123,12 @@ def run_job_now(app: Core, user: Caller, id: str) -> Json:
     return Json(app.jobs.run_now(id, by=user.name))
 
 
+@routes.post("/api/jobs/{id}/approve", response_model=Job)
+def approve_job(app: Core, user: Caller, id: str) -> Json:
+    """Lets a job that needs approval start. The approver is the authenticated caller."""
+    return Json(app.jobs.approve(id, by=user.name))
+
+
 @routes.post("/api/jobs/{id}/cancel", response_model=Job)
 def cancel_job(app: Core, user: Caller, id: str) -> Json:
     """A waiting job is cancelled at once; a running one when its worker has stopped it."""
