@@ -7,6 +7,7 @@ Each page gets an empty folder, and its fenced blocks are taken in order:
 Blocks in any other language, such as `py`, `shell`, `toml` or `text`, are only shown.
 """
 
+import ast
 import os
 import re
 import subprocess
@@ -55,3 +56,17 @@ def test_each_guarantee_names_tests_that_exist():
     page = (ROOT / "docs/guarantees.md").read_text().partition("## How this is checked")[0]
     promises = [re.findall(r"`(test_\w+)`", row) for row in re.findall(r"^\| (?!Promise).*", page, re.MULTILINE)]
     assert promises and all(promises) and {name for names in promises for name in names} - defined == set()
+
+
+def test_the_payroll_example_is_its_how_to_and_prints_what_that_shows():
+    example, blocks = ROOT / "examples/payroll.py", BLOCK.findall((ROOT / "docs/how-to/payroll.md").read_text())
+    code, shown = ("".join(text for kind, _, text in blocks if kind == wanted) for wanted in ("python", "text"))
+    assert [*map(ast.dump, ast.parse(code).body)] == [*map(ast.dump, ast.parse(example.read_text()).body[1:])]
+    printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
+    shown, printed = (re.sub(r"[0-9a-f-]{36}", "ID", text).splitlines() for text in (shown, printed))
+    assert printed == [
+        *shown[:4],
+        "Made 2027-01.xml; sending waits for approval",
+        "Sent 2027-01 to the bank",
+        *shown[4:],
+    ]

@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the attempts in {{ $labels.queue }} fail."
 
+      - alert: AfterworkJobsWaitForAFailure
+        expr: afterwork_awaited_failures > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Jobs wait for a job or batch that did not complete; `afterwork status` names it.
+
       - alert: AfterworkRetentionIsBehind
         expr: afterwork_retention_lag_seconds > 6 * 3600
         for: 15m

@@ -39,8 +39,8 @@ def opened(monkeypatch):
     """The segments whose bodies are read."""
     found, plain = [], Tiers.plain
     monkeypatch.setattr(Tiers, "plain", lambda tiers, segment: found.append(segment.id) or plain(tiers, segment))
-    load = Scanner._load_parts
-    monkeypatch.setattr(Scanner, "_load_parts", lambda scan, segment: found.append(segment.id) or load(scan, segment))
+    load = Scanner._load
+    monkeypatch.setattr(Scanner, "_load", lambda scan, segment: found.append(segment.id) or load(scan, segment))
     return found
 
 

@@ -89,9 +89,7 @@ class ColumnScan:
         wanted = self._wanted
         options: dict[str, Any] = {"descending": False, "with_schedules": False, "in_bulk": True}
         return self._context.db.snapshot(
-            lambda tx: lookup.read_page(
-                tx, wanted, probes_for(wanted), cursor, row_limit=_PAGE_ROWS, **options
-            )
+            lambda tx: lookup.read_page(tx, wanted, probes_for(wanted), cursor, row_limit=_PAGE_ROWS, **options)
         )
 
     def _tables_of(self, page: Page, cursor: str, segments: ReadAhead[Any], gone: set[str]) -> Iterator[Any]:
