@@ -79,7 +79,9 @@ def get(tx: Tx, batch_id: str) -> BatchRow | None:
 
 def page(tx: Tx, limit: int, after: str | None, newest_first: bool, unfinished: bool = False) -> list[BatchRow]:
     key = batches.c.id
-    query = select(batches).where(*[_OPEN] if unfinished else []).order_by(key.desc() if newest_first else key).limit(limit)
+    query = (
+        select(batches).where(*[_OPEN] if unfinished else []).order_by(key.desc() if newest_first else key).limit(limit)
+    )
     return _read(tx, query.where(key < after if newest_first else key > after) if after else query)
 
 

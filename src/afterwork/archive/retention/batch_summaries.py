@@ -67,7 +67,10 @@ def _read_page(after: str, tx: Tx) -> tuple[list[BatchRow], set[str]]:
 
 def _settle(seen: BatchRow, member: str | None, tx: Tx) -> None:
     for batch in batches.lock(tx, [seen.id]):
-        if (batch.finished_at, batch.last_job_id) != (seen.finished_at, seen.last_job_id):  # a member has been retried since
+        if (batch.finished_at, batch.last_job_id) != (
+            seen.finished_at,
+            seen.last_job_id,
+        ):  # a member has been retried since
             return
         if member:
             batch.last_job_id = member
