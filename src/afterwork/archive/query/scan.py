@@ -120,9 +120,11 @@ class Scanner(ReadAhead[list[bytes]]):
     def _candidates(self, plain: bytes) -> list[bytes]:
         first, *others = self._needles
         unread = _UNREAD_PATTERNS if first.in_payload and IMPORTED in plain else {}
-        lines = set()
-        for pattern, start in (first.patterns | unread).items():
-            at = plain.find(start)  # several times faster than the pattern, where there is nothing to find
+        lines, patterns = set(), first.patterns | unread
+        # Several times faster than a pattern, where there is nothing to find.
+        places = {start: plain.find(start) for start in set(patterns.values())}
+        for pattern, start in patterns.items():
+            at = places[start]
             while at >= 0 and (found := pattern.search(plain, at)):
                 at = plain.index(b"\n", found.start())
                 lines.add(plain[plain.rfind(b"\n", 0, found.start()) + 1 : at])
