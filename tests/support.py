@@ -1,6 +1,7 @@
 """Helpers that many tests share."""
 
 import asyncio
+import contextvars
 import gc
 import io
 import os
@@ -26,6 +27,8 @@ from afterwork.model.ids import new_id
 from afterwork.model.instants import span
 from afterwork.model.record import AttemptRecord, Record
 from afterwork.store import finished, tables
+from afterwork.worker.attempts import Attempts
+from afterwork.worker.executors.inline import drain_inline
 
 SAMPLES = Path(__file__).with_name("samples")
 AT_ONCE = ArchivalPolicy(archive_after="0s")
@@ -212,6 +215,15 @@ def spread_over_tiers(app, add):
     tiers = [app.jobs.get(group[0]).archived for group in added]
     assert [archived and archived.tier for archived in tiers] == ["t2", "t1", "local", None]
     return added
+
+
+def run_inline(app, queue=None):
+    """Runs the due sync jobs on this thread, as a sandbox does, but in the App's own database."""
+    jobs, attempts = drain_inline(app.parts, queue), Attempts(app.context, app.parts.hooks)
+    with suppress(StopIteration):
+        job = next(jobs)
+        while True:
+            job = jobs.send(contextvars.copy_context().run(attempts.call, job))
 
 
 @contextmanager

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from afterwork import AfterworkError
-from afterwork.testing import Sandbox
-from support import folder_url, load_backup, passes, take_backup, tiers_to
+from support import folder_url, load_backup, passes, run_inline, take_backup, tiers_to
 
 people, queues = st.sampled_from(["ada", "bob", "eve"]), st.sampled_from(["mail", "pay"])
 
@@ -92,7 +91,7 @@ class History(RuleBasedStateMachine):
 
     @rule(then_wait=st.integers(0, 4))
     def run_jobs(self, then_wait):
-        Sandbox(self.app).drain()
+        run_inline(self.app)
         for job in self.jobs.values():
             if job.status == "pending":
                 job.status, job.finished = "dead" if job.fails else "completed", self.day

@@ -12,7 +12,7 @@ from afterwork import Conflict, InvalidInput, Limit, Retry, Snooze, Wait, curren
 from afterwork.model.keyring import new_key
 from afterwork.store.tables import State
 from afterwork.testing import Sandbox
-from support import count, other_session, running_worker, sql, wait_until
+from support import count, other_session, run_inline, running_worker, sql, wait_until
 
 
 def no_rows_left(app):
@@ -231,7 +231,7 @@ def test_a_debounced_job_is_not_retried_beside_its_successor(sqlite_app):
     successors, first = [], work.enqueue()
     for _ in range(2):  # they take turns at two keys
         sqlite_app.clock.advance("2h")
-        Sandbox(sqlite_app).drain()
+        run_inline(sqlite_app)
         with pytest.raises(Conflict, match="unique key"):
             sqlite_app.jobs.retry([first, *successors][-2].id)
     sqlite_app.jobs.cancel(successors[-1].id)
