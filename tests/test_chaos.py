@@ -1,11 +1,13 @@
 """The short form of `make chaos`."""
 
+import json
 import subprocess
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.timeout(400)
+TIED = "members", "follow-ups", "tenant", "ordered", "debounced"
 
 
 def chaos(processes, *arguments):
@@ -18,12 +20,14 @@ def chaos(processes, *arguments):
 def test_no_job_is_lost_or_doubled_under_faults(processes, kind, server_of):
     server_of(kind), server_of("postgresql")
     printed, code = chaos(processes, kind, "--jobs", 3000, "--faults", 14)
-    assert code == 0 and '"broken": 0' in printed, printed
+    assert code == 0, printed
+    figures = json.loads(printed)
+    assert figures["broken"] == 0 and all(figures[name] for name in TIED), printed
 
 
 def test_the_check_fails_when_stale_workers_may_write(processes, server_of):
     server_of("postgresql")
-    # Whether a frozen worker holds a job that is archived before it wakes is a matter of chance.
-    options = "--jobs", 3000, "--faults", 10, "--only", "freeze", "--without-fence"
+    # Whether a frozen worker holds a job that another then runs is a matter of chance.
+    options = "--jobs", 100, "--faults", 2, "--only", "freeze", "--without-fence"
     runs = (chaos(processes, "postgresql", *options, "--seed", n) for n in range(5))
-    assert any(code == 1 and "BROKEN" in printed for printed, code in runs)
+    assert any(code == 1 and "BROKEN" in printed and "stays" not in printed for printed, code in runs)

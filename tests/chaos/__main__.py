@@ -17,6 +17,7 @@ import servers
 import tasks
 from faults import Faults
 from stage import Stage
+from support import other_session
 
 FULL_SIZE = {"postgresql": (1_000_000, 200), "mysql": (200_000, 60), "sqlite": (200_000, 60)}
 
@@ -36,11 +37,12 @@ def run(plan, kind, jobs, faults):
     ):
         plan.url, plan.warm_url, plan.folder = source.new_database(), warm.new_database(), Path(folder)
         plan.rate, plan.began = jobs / (faults * plan.pause) / 2, time.time()
-        with tasks.make_app(plan, plan.url) as app, actors.own_engine(plan.url).begin() as connection:
+        with tasks.make_app(plan, plan.url) as app, other_session(app) as connection:
             app.migrate()
             app.archive.run_scheduled_pass()
             app.queues.limit(tasks.LIMITED, concurrency=tasks.LIMIT)
             connection.execute(text("CREATE TABLE orders (name VARCHAR(30))"))
+            connection.commit()
         with Stage(plan, [actors.produce] * 2 + [actors.work] * 4 + [actors.archive] * 2) as stage:
             harmer = Faults(plan, stage, source, warm, in_time)
             stage.wait(3)
@@ -51,8 +53,7 @@ def run(plan, kind, jobs, faults):
             (plan.folder / "stop").touch()
             stage.settle_down()
             with tasks.make_app(plan, plan.url) as app:
-                while app.jobs.count(status=["pending", "running"]) and in_time():
-                    stage.wait(0.5)
+                stage.wait_for_jobs(app, in_time)
                 stage.wait_for_passes(in_time)
                 stage.kill_all()
                 errors = app.archive.run_scheduled_pass().errors

@@ -3,28 +3,22 @@
 import logging
 import mmap
 import os
-import random
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
+from functools import partial
 
-from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.exc import DBAPIError
 
-from afterwork import AfterworkError
+from afterwork import AfterworkError, Conflict, InvalidInput, NotFound
+from afterwork.store import finished, tables
 from afterwork.worker import writer
-from tasks import LIMITED, make_app, open_ledger, payload_for
+from producer import Producer
+from tasks import ANY_KEY, acks, make_app, open_ledger
 
 SKEW = struct.Struct("q")  # nanoseconds
 ROUND = 0.25  # seconds
-
-
-def own_engine(url):
-    """As the application would connect."""
-    return create_engine(
-        url.replace("mysql:", "mysql+pymysql:").replace("postgresql:", "postgresql+psycopg:"), poolclass=NullPool
-    )
 
 
 def act(part, plan, url, skew_file):
@@ -39,56 +33,14 @@ def act(part, plan, url, skew_file):
 
 
 def acknowledged(plan):
-    return sum(path.stat().st_size for path in plan.folder.glob("acks-*")) // len(_ack("0" * 36, _key(0)))
+    return sum(path.stat().st_size for path in plan.folder.glob("acks-*")) // len(acks([("0" * 36, ANY_KEY)]))
 
 
 def produce(plan, url):
-    app, ledger, engine = make_app(plan, url), open_ledger(plan, "acks"), own_engine(url)
-    keys, chance = map(_key, count()), random.Random(plan.seed + os.getpid())
-
-    def any_task():
-        return app.tasks[chance.choice(["async", "sync", "timed"])]
-
-    def any_length():
-        return plan.lease * 1.5 if chance.random() < 0.2 else chance.choice([0, 0.1])
-
-    def in_bulk():
-        batch = [next(keys) for _ in range(max(1, int(plan.rate * ROUND)))]
-        return zip(
-            app.tasks[chance.choice(["async", "async", "sync"])].enqueue_many(map(payload_for, batch)),
-            batch,
-            strict=True,
-        )
-
-    def by_itself():
-        key = next(keys)
-        return [(any_task().enqueue(**payload_for(key, any_length())).id, key)]
-
-    def under_a_limit():
-        key, seconds = next(keys), any_length() if chance.random() < 0.1 else 0.02
-        return [(any_task().using(queue=LIMITED).enqueue(**payload_for(key, seconds, LIMITED)).id, key)]
-
-    def under_a_unique_key():
-        name = chance.choice(["async", "sync", "timed"])
-        lane = f"{name}-{chance.randrange(2)}"
-        job = app.tasks[name].using(unique_key=lane).enqueue(**payload_for(next(keys), any_length(), lane))
-        return [(job.id, ANY_KEY)]
-
-    def in_a_transaction():
-        key, commits = "t" + next(keys)[1:], chance.random() < 0.7
-        with engine.connect() as connection:
-            connection.execute(text("INSERT INTO orders VALUES (:key)"), {"key": key})
-            job = any_task().using(connection=connection).enqueue(**payload_for(key))
-            time.sleep(chance.choice([0, 0.02]))
-            (connection.commit if commits else connection.rollback)()
-        return [(job.id, key)] if commits else []
-
-    while not (plan.folder / "stop").exists():
-        began = time.monotonic()
-        for enqueue in in_bulk, by_itself, under_a_limit, under_a_unique_key, in_a_transaction:
-            with suppress(AfterworkError, DBAPIError):
-                os.write(ledger, "".join([_ack(*pair) for pair in enqueue()]).encode())
-        time.sleep(max(0, began + ROUND - time.monotonic()))
+    with make_app(plan, url) as app, ThreadPoolExecutor() as threads:
+        rounds = Producer(plan, app).plain_rounds(), Producer(plan, app).tied_rounds()
+        # A stale write would release nothing, and the run would wait for ever.
+        list(threads.map(partial(_enqueue_until_stopped, plan), rounds[:1] if plan.without_fence else rounds))
 
 
 def work(plan, url):
@@ -107,25 +59,33 @@ def archive(plan, url):
         time.sleep(0.5)
 
 
-def _key(number):
-    return f"{os.getpid():09}-{number:09}"
-
-
-ANY_KEY = "*" * len(_key(0))  # the job may be an earlier one with the same unique key
-
-
-def _ack(job_id, key):
-    return f"{job_id} {key}\n"
+def _enqueue_until_stopped(plan, rounds):
+    ledger, refusals = open_ledger(plan, "acks"), open_ledger(plan, "refusals")
+    while not (plan.folder / "stop").exists():
+        began = time.monotonic()
+        for enqueue in next(rounds):
+            promised = []
+            with suppress(AfterworkError, DBAPIError):
+                try:
+                    promised.extend(enqueue())
+                except (Conflict, NotFound, InvalidInput) as error:  # no fault excuses these
+                    os.write(refusals, f"{error}\n".encode())
+            os.write(ledger, acks(promised))
+        time.sleep(max(0, began + ROUND - time.monotonic()))
 
 
 def _unfenced(end_claims):
     """Writes a worker's outcomes even when its claim has ended."""
-    from afterwork.store import finished, jobs
 
-    def unfenced(database, batch):
-        unwritten = end_claims(database, batch)
+    def overwrite(tx, stale):
+        for table in tables.jobs, tables.finished:
+            tx.delete(table, [record.id for record in stale])
+        finished.add(tx, stale)
+
+    def unfenced(database, batch, lock_wait):
+        unwritten = end_claims(database, batch, lock_wait)
         stale = [one.record for one in unwritten.refused if one.record.finished_at]
-        database.write(lambda tx: (jobs.remove(tx, [record.id for record in stale]), finished.add(tx, stale)))
+        database.write(lambda tx: overwrite(tx, stale))
         return unwritten
 
     return unfenced

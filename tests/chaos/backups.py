@@ -32,6 +32,7 @@ class Backups:
         stop.touch()
         stage.settle_down()
         with make_app(self._plan, self._plan.url) as app:
+            stage.wait_for_jobs(app, self._in_time)
             while app.jobs.count(archived=False) or "local" in app.archive.stats().by_tier:
                 self._in_time()
                 stage.wait(0.2)

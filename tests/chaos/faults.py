@@ -9,19 +9,14 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 import servers
-from actors import own_engine
+from afterwork import App
 from backups import Backups
+from support import table_locked
 
 _DAY = 86_400
-_LOCKS = {
-    "postgresql": "LOCK TABLE afterwork_jobs",
-    "mysql": "LOCK TABLES afterwork_jobs WRITE",
-    "sqlite": "DELETE FROM orders WHERE 0",
-}
 
 
 class Faults:
@@ -33,7 +28,7 @@ class Faults:
         self._weights = {"skew_clock": 2, "deploy": 5, "lock_table": 0.5, "kill": 8, "freeze": 5}
         if isinstance(source, servers.Server):
             self._weights |= {"partition": 3, "latency": 2}
-        if isinstance(source, servers.Postgres):
+        if isinstance(source, servers.Postgres) and (not plan.only or "fail_over" in plan.only):
             self._standby = stage.enter_context(servers.Standby(source))
             self._weights["fail_over"] = 0
         self._weights |= {"cut_connections": 4, "fill_tier": 2, "lock_tier": 2, "crash": 1}
@@ -86,8 +81,7 @@ class Faults:
         harm, release = self._stage.harm("lock_table"), threading.Event()
 
         def hold():
-            with suppress(DBAPIError), own_engine(self._plan.url).connect() as connection:
-                connection.execute(text(_LOCKS[connection.dialect.name]))
+            with suppress(DBAPIError), App(self._plan.url) as app, table_locked(app, "jobs"):
                 release.wait()
 
         threading.Thread(target=hold, daemon=True).start()
@@ -140,7 +134,9 @@ class Faults:
         self.backups.pass_by_a_copy()
 
     def restore(self):
+        harm = self._stage.harm("restore")
         self.backups.restore()
+        harm.began = harm.ended = time.time()
 
     def _cut(self, server):
         server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'afterwork'")
@@ -155,4 +151,4 @@ class Faults:
         return self._random.choice([actor for actor in self._stage.actors if role in (None, actor.role)])
 
     def _any_length(self):
-        return self._plan.lease * self._random.uniform(1, 5)
+        return self._plan.lease * (5 if self._plan.without_fence else self._random.uniform(1, 5))

@@ -1,14 +1,16 @@
 """Compares what the database says with what the processes wrote down."""
 
+import math
 import time
 from collections import defaultdict
 
 import duckdb
 from sqlalchemy import text
 
-from actors import ANY_KEY, own_engine
+import ties
 from afterwork import App
-from tasks import LIMIT, LIMITED, fails_once, payload_for
+from support import other_session
+from tasks import ANY_KEY, LIMIT, LIMITED, TENANT, entries, fails_once, payload_for
 
 _DIED_OR_CUT_OFF = {"kill", "freeze", "partition"}
 # These keep even a healthy worker from writing: a silent neighbour may hold a lock.
@@ -16,18 +18,18 @@ _STALLS = {"lock_table", "crash", "fail_over", "cut_connections", "freeze", "par
 _RECOVERY = 3  # seconds: the longest that a worker waits before it tries its database again
 
 
-def _entries(plan, kind):
-    for path in plan.folder.glob(f"{kind}-*"):
-        yield from (line.split() for line in path.read_text().splitlines(keepends=True) if line.endswith("\n"))
-
-
 def check(plan, app, harms):
     """Returns the figures of the run, and every broken promise."""
-    acknowledged, runs, lanes = dict(_entries(plan, "acks")), defaultdict(list), defaultdict(dict)
+    acknowledged, runs, lanes = dict(entries(plan, "acks")), defaultdict(list), defaultdict(dict)
+    acknowledged |= {job_id: ANY_KEY for job_id, _ in entries(plan, "additions")}
+    started, ended, seen = {}, {}, {}
     epoch = time.time() - time.monotonic()
-    for job_id, attempt, pid, lane, event, at in _entries(plan, "runs"):
+    for job_id, attempt, pid, lane, event, at in entries(plan, "runs"):
         if event == "start":
             runs[job_id].append((int(attempt), pid))
+            started[job_id] = min(float(at), started.get(job_id, math.inf))
+        else:
+            ended[job_id, int(attempt), pid] = float(at)
         if lane != "-":
             lanes[lane].setdefault((job_id, attempt, pid), []).append(float(at) + epoch)
     figures = {"acknowledged": len(acknowledged), "stored": 0, "ran again": 0}
@@ -37,23 +39,33 @@ def check(plan, app, harms):
         if key in keys or acknowledged.pop(str(job.id), key) not in (key, ANY_KEY):
             broken.append(f"{job.id} is stored twice, or under another id")
         keys.add(key)
+        if "ties" in job.payload or job.payload["lane"] != "-":
+            last = job.attempts and (str(job.id), job.attempts[-1].number, _pid(job.attempts[-1]))
+            times = started.get(str(job.id), math.inf), ended.get(last or None, math.inf)
+            seen[str(job.id)] = ties.Seen(job.payload, *times)
         figures["stored"] += 1
         figures["ran again"] += len(ran) > 1 + fails_once(key)
         broken += [f"{job.id} ({job.task}) {what}" for what in _faults_of(job, ran, plan, harms)]
     broken += [f"{job_id} was acknowledged or ran, but is lost" for job_id in (*acknowledged, *runs)]
-    with own_engine(plan.url).connect() as connection:
+    broken += [f"an enqueue was refused: {' '.join(words)}" for words in entries(plan, "refusals")]
+    with other_session(app) as connection:
         orders = set(connection.scalars(text("SELECT * FROM orders")))
     broken += [f"{key} has an order or a job, not both" for key in orders ^ {key for key in keys if key[0] == "t"}]
     broken += [line for lane, spans in lanes.items() for line in _overlaps(lane, spans, harms)]
     if (copies := _copies(plan, app)) != figures["stored"]:
         broken.append(f"the tiers hold {copies} copies of {figures['stored']} jobs")
-    return figures, broken + app.archive.verify().problems
+    tied, broken_ties = ties.check(plan, app, seen, harms)
+    return figures | tied, broken + broken_ties + app.archive.verify().problems
 
 
 def _faults_of(job, ran, plan, harms):
-    key = job.payload["key"]
-    if (job.status, job.payload["text"], job.result) != ("completed", payload_for(key)["text"], key):
-        yield "is not whole and completed"
+    key, ends = job.payload["key"], job.payload.get("ties", {}).get("ends", "completed")
+    whole = ends, payload_for(key)["text"], key if ends == "completed" else None
+    if (job.status, job.payload["text"], job.result) != whole:
+        yield f"is {job.status}, not whole and {ends}"
+        return
+    if ends == "cancelled":
+        yield from ["ran, though nothing had failed"] if ran else []
         return
     times = job.created_at, job.attempts[-1].started_at, job.finished_at
     if not all(plan.began <= at.timestamp() <= time.time() for at in times):
@@ -92,7 +104,7 @@ def _overlaps(lane, spans, harms):
     at_once = 0
     for _, change, job_id in sorted(events):
         at_once += change
-        if change > 0 and at_once > (LIMIT if lane == LIMITED else 1):
+        if change > 0 and at_once > (LIMIT if lane.startswith((LIMITED, TENANT)) else 1):
             yield f"{job_id} was one of {at_once} at once under {lane}"
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import actors
 from proxy import Proxy
 
+_STALL = 45  # seconds
+
 
 @dataclass
 class Harm:
@@ -77,6 +79,17 @@ class Stage(ExitStack):
         """Ends every fault, and waits for the producers to stop."""
         while self._repairs or any(one.process.exitcode != 0 for one in self.actors if one.role == "produce"):
             self.wait(0.05)
+
+    def wait_for_jobs(self, app, in_time):
+        """Ends the run if no job ends for a long time, although every fault is over."""
+        left, since = None, time.monotonic()
+        while (now := app.jobs.count(status=["pending", "running"])) and in_time():
+            left, since = now, since if now == left else time.monotonic()
+            if time.monotonic() - since > _STALL:
+                for job in app.jobs.find(status=["pending", "running"], limit=10):
+                    print(f"  BROKEN: {job.id} ({job.task}) stays {job.status}, and waits for {job.waiting_for}")
+                raise SystemExit(f"{left} jobs never ended.")
+            self.wait(0.25)
 
     def wait_for_passes(self, in_time):
         """Each archiver's pass shows the tiers its address, by which they know the database after a restart."""
