@@ -6,7 +6,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from afterwork.api.jobs import JobId, Jobs
+from afterwork.api.job_reads import JobId
+from afterwork.api.jobs import Jobs
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import floors
 from afterwork.archive.deletion.purge import Purge

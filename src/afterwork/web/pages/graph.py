@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from afterwork.api.jobs import SomeJobs
+from afterwork.api.job_reads import SomeJobs
 from afterwork.app import App
 from afterwork.model.errors import NotFound, SegmentDamaged, TierUnavailable
 from afterwork.model.job import Job
