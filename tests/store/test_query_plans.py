@@ -82,6 +82,24 @@ def test_old_rows_and_waiting_jobs_are_not_read_to_find_links_or_failures(app, k
     assert len(app.context.db.probe(failed_waits.awaited_failures)) == 1 and 0 < meter() - before < 1500
 
 
+def test_failures_are_grouped_without_reading_the_other_jobs(app, kind, server_of):
+    task = app.task(max_attempts=2, backoff="1h")(lambda n: 1 / n)
+    task.enqueue(0)
+    app.run_worker(drain=True)
+    app.jobs.retry(*add_finished(app, status="dead"))
+    task.enqueue_many([{"n": 1}] * 8000)
+    add_finished(app, 8000)
+    add_finished(app, 3, status="dead", queue="other")
+    sql(app, "ANALYZE TABLE afterwork_jobs, afterwork_finished" if kind == "mysql" else "ANALYZE")
+    meter = work_meter(app, kind, server_of(kind))
+    before = meter()
+    for by in ("error", "task"):
+        trying = app.jobs.group(by, status=["pending", "running"], failed_after="1d ago", archived=False)
+        ended = app.jobs.group(by, status=["dead", "failed"], finished_after="1d ago")
+        assert [group.count for group in (*trying, *ended)] == [1, 1, 3]
+    assert 0 < meter() - before < 1000
+
+
 @pytest.mark.parametrize("kind", ["postgresql"])
 def test_jobs_drain_behind_an_old_snapshot_which_status_names(app, url, kind):
     task = app.task(lambda: None)

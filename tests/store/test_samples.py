@@ -72,6 +72,8 @@ def test_a_queue_migrates_and_reads_back_equal(released, make_app):
     assert found.pop("floors") == expected.pop("floors")
     assert {key: within(found[key], expected[key]) for key in found} == expected
     assert bodies(app, make_app) == before and app.archive.verify().ok
+    erred = [job for job in app.jobs.list(status="pending") if any(one.error for one in job.attempts)]
+    assert erred and app.jobs.list(status="pending", failed_after="1970-01-01") == erred
     assert not any(app.migrate().values())
 
 

@@ -13,7 +13,7 @@ from afterwork.model.errors import DatabaseTimeout
 from afterwork.model.instants import MINUTE, SECOND
 from afterwork.model.record import AttemptRecord, Record
 from afterwork.queue.unblocking import Unblocker, note_revived
-from afterwork.store import claims, finished, jobs, limit_keys, parked, unique_keys
+from afterwork.store import attempted, claims, finished, jobs, limit_keys, parked, unique_keys
 from afterwork.store.database import Database
 from afterwork.store.heads import Head
 from afterwork.store.tables import State
@@ -76,6 +76,7 @@ class Ended:
         self.records = records
         self.is_linked = bool([r for r in records if r.batch_id or r.limit_key or r.revivals or r.depends_on])
         self.rows = finished.to_rows(records)
+        self.attempted = attempted.among_ended(records)
         self.keys = [record.unique_key for record in records if record.unique_key]
 
 
@@ -91,6 +92,7 @@ def end_jobs(tx: Tx, ended: Ended, unblocker: Unblocker) -> set[Head]:
         if removed != len(ended.rows):
             raise _ClaimLost
         finished.add_rows(tx, ended.rows)
+        attempted.remove(tx, ended.attempted)
         unique_keys.free(tx, ended.keys)
         needless = unblocker.note_ended(ended.records, awaited) if awaited or ended.is_linked else []
         ended = Ended([_cancelled(record, unblocker.now) for record in needless])
@@ -134,6 +136,7 @@ def end_claims_in(tx: Tx, batch: Sequence[Release], now: int) -> Unwritten:
             changed.append((record, release.kind == "suspect"))
     claims.release(tx, released)
     claims.requeue(tx, changed, now)
+    attempted.add(tx, [record for record, _ in changed])
     for (until, waits_for), records in postponed.items():
         claims.postpone(tx, [record.id for record in records], until, waits_for)
     due = [(record, until) for (until, _), records in postponed.items() for record in records]

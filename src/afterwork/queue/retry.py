@@ -28,7 +28,7 @@ from afterwork.queue.imported import Imported
 from afterwork.queue.insertion import Insertion
 from afterwork.queue.task import Task
 from afterwork.queue.unblocking import note_revived
-from afterwork.store import journal, unique_keys
+from afterwork.store import attempted, journal, unique_keys
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -113,6 +113,7 @@ class Rerun:
                 note_revived(tx, [hit.record for hit in taken], now)
                 if not tx.run(Insertion(self._context, tx, now).revive(records)):
                     raise _KeyTaken
+                attempted.add(tx, records)
                 journal.record(tx, self._operation, len(records))
             return removal.not_among(chosen, taken), records, skipped
 

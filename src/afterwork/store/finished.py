@@ -38,6 +38,11 @@ def lock(tx: Tx, ids: Iterable[str]) -> dict[str, bytes]:
     return dict(tx.rows(tx.dialect.by_id(query).with_for_update()))
 
 
+def queues(tx: Tx) -> list[str]:
+    names, params = tx.dialect.queue_names(finished_by_age)
+    return [name for (name,) in tx.execute(select(names.c.name), params(tx))]
+
+
 def oldest(tx: Tx) -> dict[tuple[str, str], int]:
     """The earliest finish of each queue and status, at one index probe apiece."""
     names, params = tx.dialect.queue_names(finished_by_age)

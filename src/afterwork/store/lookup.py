@@ -28,15 +28,16 @@ from afterwork.model.needles import IMPORTED_ROUGHLY, UNREAD_MARKS, Needles, nee
 from afterwork.model.record import Record, decode_record, id_of_line, may_be_encrypted
 from afterwork.model.schedule import SCHEDULES_QUEUE, is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
-from afterwork.store import catalog
+from afterwork.store import attempted, catalog
 from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bounded
-from afterwork.store.finished import is_redacted
+from afterwork.store.finished import is_redacted, queues
 from afterwork.store.tables import State, erased, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
 from afterwork.store.waits import describe_unfinished
 
 _LOCATORS_PER_PAGE = 256
 _FEW_ROWS = 5000
+_MOST_QUEUES = 2000
 
 
 class Piece(NamedTuple):
@@ -82,9 +83,14 @@ def read_page(
     if wanted.archived is not True:
         in_payload = [one for one in needles_for(wanted) if one.in_payload]
         for table in (finished, jobs):
-            key = table.c.id
-            by_id = _has_many(tx, table, wanted)
-            where = row_conditions(tx, table, wanted, with_schedules, by_id)
+            by_id, where = _way_in(tx, table, wanted)
+            key = table.c.id if by_id else tx.dialect.unindexed(table.c.id)
+            if table is jobs and wanted.failed_after is not None:
+                ids = attempted.beyond(tx, cursor, descending, row_limit)
+                where.append(tx.among(jobs.c.id, ids) if ids else false())
+                if len(ids) == row_limit:
+                    edge = (max if descending else min)(ids[-1], edge or ids[-1])
+            where += row_conditions(tx, table, wanted, with_schedules, by_id)
             where += [~is_redacted(tx)] if skip_redacted and table is finished else []
             where.append(key < cursor if descending else key > cursor)
             if edge is not None:
@@ -214,14 +220,23 @@ def _passes(tx: Tx, bloom: Any, probes: list[Probe]) -> ColumnElement[bool]:
     return and_(true(), *[tx.dialect.contains(passing, byte_at(place)) for place, passing in probes])
 
 
-def _has_many(tx: Tx, table: Table, wanted: Filter) -> bool:
-    """Whether a table's other index would give so many rows that sorting them for every page is quadratic."""
-    if not (wanted.queue if table is finished else wanted.status):
-        return True
+def in_every_queue(tx: Tx, table: Table, wanted: Filter) -> list[ColumnElement[bool]]:
+    """The index of finished rows begins with the queue. Naming each lets it find the few that did not complete."""
+    if table is not finished or wanted.queue or not wanted.status or Status.COMPLETED in wanted.status:
+        return []
+    names = queues(tx) if any(Status(status).is_final for status in wanted.status) else []
+    return [finished.c.queue.in_(names) if names else false()] if len(names) <= _MOST_QUEUES else []
+
+
+def _way_in(tx: Tx, table: Table, wanted: Filter) -> tuple[bool, list[ColumnElement[bool]]]:
+    """Whether to go by id, as where the other index gives too many rows to sort for each page; and what helps it."""
+    named = in_every_queue(tx, table, wanted)
+    if not ((wanted.queue or named) if table is finished else wanted.status and wanted.failed_after is None):
+        return True, []
     ended = {"finished_after": wanted.finished_after, "finished_before": wanted.finished_before}
     indexed = replace(Filter(queue=wanted.queue, status=wanted.status), **ended)
     query = select(literal(1)).select_from(table).where(*row_conditions(tx, table, indexed, not wanted.queue, False))
-    return bool(tx.rows(query.limit(1).offset(_FEW_ROWS)))
+    return (True, []) if tx.rows(query.where(*named).limit(1).offset(_FEW_ROWS)) else (False, named)
 
 
 def _may_hold(tx: Tx, record: Any, needles: Needles) -> ColumnElement[bool]:

@@ -86,6 +86,8 @@ Index("afterwork_jobs_unique", jobs.c.unique_key, unique=True)
 
 unique_keys = _table("unique_keys", _key("id", ID))
 
+attempted = _table("attempted", _key("id", ID))
+
 dependencies = _table(
     "dependencies", _key("id", ID), *_columns(job_id=ID, target_id=ID), *_columns(nullable=True, outcome=WORD)
 )

@@ -11,7 +11,7 @@ from afterwork.model.job import Status
 from afterwork.model.segment import Probes, Segment
 from afterwork.model.tally import TOO_MANY_TASKS, Tally
 from afterwork.store import catalog
-from afterwork.store.lookup import row_conditions, segment_conditions
+from afterwork.store.lookup import in_every_queue, row_conditions, segment_conditions
 from afterwork.store.tables import State, finished, finished_by_age, jobs, segments
 from afterwork.store.transaction import Tx
 
@@ -59,7 +59,7 @@ def _grouped(tx: Tx, table: Any, wanted: Filter, status: Any, at: Any) -> Any:
 
 
 def _rows(tx: Tx, table: Any, wanted: Filter) -> list[ColumnElement[bool]]:
-    return row_conditions(tx, table, wanted, with_schedules=False, by_id=False)
+    return in_every_queue(tx, table, wanted) + row_conditions(tx, table, wanted, with_schedules=False, by_id=False)
 
 
 def _segments(tx: Tx, wanted: Filter) -> list[ColumnElement[bool]]:

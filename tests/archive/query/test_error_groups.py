@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from afterwork.model.record import decode_record
 from afterwork.store import finished
-from support import AT_ONCE, add_finished, ids, sql
+from support import AT_ONCE, add_finished, count, ids, sql
 
 
 def met_before(app, job_ids, error):
@@ -44,3 +44,12 @@ def test_failed_after_finds_jobs_by_the_time_of_an_error(app):
     add_finished(app)
     app.jobs.retry_matching(status="dead")
     assert ids(app.jobs.list(failed_after="1h ago")) == recent
+
+
+def test_failed_after_pages_through_waiting_and_ended_jobs_alike(app):
+    erred = add_finished(app, 400, status="dead", tags=lambda n: ("again",) if n % 4 else ())
+    app.jobs.retry_matching(tag="again")
+    assert ids(app.jobs.list(failed_after="1h ago")) == erred
+    assert ids(app.jobs.list(failed_after="1h ago", newest_first=True)) == erred[::-1]
+    app.jobs.cancel_matching(tag="again")
+    assert count(app, "attempted") == 0

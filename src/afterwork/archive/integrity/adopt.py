@@ -17,7 +17,7 @@ from afterwork.model.ledger import listed, new_salt
 from afterwork.model.record import Record, decode_record, lines_of
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
-from afterwork.store import catalog, jobs, journal, ledger, meta
+from afterwork.store import attempted, catalog, jobs, journal, ledger, meta
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -89,6 +89,7 @@ def was_erased(hit: Hit, state: CaughtUp) -> bool:
 def take_out(tx: Tx, hits: list[Hit]) -> None:
     ended = [hit for hit in hits if hit.record.finished_at is not None]
     unfinished = [hit.record.id for hit in hits if hit.record.finished_at is None]
+    attempted.remove(tx, unfinished)
     if len(removal.take(tx, ended)) + jobs.remove(tx, unfinished) != len(hits):
         raise _JobsChanged("Jobs keep changing during the reconciliation; stop the workers and run it again.")
 

@@ -98,6 +98,16 @@ _WAITING_INDEXES = {
     "key_places_lane": "key_places (lane, place, id)",
 }
 
+_ATTEMPTED = (
+    "INSERT INTO afterwork_attempted SELECT id FROM afterwork_jobs j "
+    "WHERE NOT EXISTS (SELECT 1 FROM afterwork_attempted a WHERE a.id = j.id) AND"
+)
+_HAS_ATTEMPTS = {
+    "sqlite": "instr(record, :mark) > 0",
+    "postgresql": "position(:mark IN record) > 0",
+    "mysql": "instr(record, :mark) > 0",
+}
+
 
 def apply(dialect: Dialect, role: str) -> Plan[None]:
     for table, old, new in _RENAMED:
@@ -113,6 +123,8 @@ def apply(dialect: Dialect, role: str) -> Plan[None]:
     yield from _add_tables(dialect, _PLAN_TABLES)
     yield from _add_ledger(dialect)
     yield from _add_waiting(dialect)
+    yield from _add_tables(dialect, {"attempted": ("id", "id:id")})
+    yield text(f"{_ATTEMPTED} {_HAS_ATTEMPTS[dialect.name]}"), {"mark": b'"attempts":[{'}
 
 
 def _add_ledger(dialect: Dialect) -> Plan[None]:
