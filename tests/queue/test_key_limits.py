@@ -236,3 +236,33 @@ def test_a_debounced_job_is_not_retried_beside_its_successor(sqlite_app):
             sqlite_app.jobs.retry([first, *successors][-2].id)
     sqlite_app.jobs.cancel(successors[-1].id)
     assert sqlite_app.jobs.retry_matching(status="completed").retried == 1
+
+
+@pytest.mark.parametrize("was", [None, 1])
+def test_a_task_gets_a_free_slot_while_another_task_holds_one(make_app, url, was):
+    def deploy(concurrency):
+        app, limit = make_app(url), Limit("tenant", concurrency=concurrency)
+
+        @app.task(name="long", limit=limit)
+        def long():
+            app.tasks["short"].enqueue()
+            run_inline(app)
+            ran.append("long")
+
+        @app.task(name="short", limit=limit)
+        def short(later=False):
+            if later:
+                raise Retry(after="1h")
+            ran.append("short")
+
+        return app
+
+    ran = []
+    if was:  # a job in its backoff keeps the key, and what it knows of the old limit
+        old = deploy(was)
+        old.tasks["short"].enqueue(True)
+        run_inline(old)
+    app = deploy(2)
+    app.tasks["long"].enqueue()
+    run_inline(app)
+    assert ran == ["short", "long"]

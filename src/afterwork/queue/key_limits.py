@@ -23,6 +23,8 @@ from afterwork.store.transaction import Tx
 _LARGEST_WINDOW = 1000
 _SWEEP_BATCH = 1000
 _SWEEP_LOCK_WAIT = 0.2
+# One job is let in, whatever else of its key is running. Its claim tells how wide the lane is.
+_UNKNOWN = Window(1, counts_running=False)
 
 
 class Verdict(NamedTuple):
@@ -40,8 +42,9 @@ class LockedKeys:
         self._running = limit_keys.running(tx)
         for record in records:
             key, lane = self._keys[key_of(record)], lane_of(record)
-            if lane not in key.lanes:  # its first claim tells how wide it is
-                key.name, key.lanes[lane], key.changed = record.limit_key, Window(), True
+            if lane not in key.lanes:
+                window = Window() if record.ordered else _UNKNOWN
+                key.name, key.lanes[lane], key.changed = record.limit_key, window, True
 
     def check_claimed(self, jobs: Sequence[tuple[Record, Limit | None]], now: int, lead: int) -> Verdict:
         """Puts back the jobs that may not start within `lead` microseconds. They come in the order of their turns."""
@@ -52,6 +55,7 @@ class LockedKeys:
         for record, limit in jobs:
             key, window = self._keys[key_of(record)], _window(record, limit, lead)
             if not window.counts_running or key.lanes[lane_of(record)] != window:
+                _doubt_narrower_lanes(key, window)
                 key.lanes[lane_of(record)], key.changed, to_refill[key.id] = window, True, key
             if window.counts_running and len(self._running[key.id]) >= window.jobs:
                 over.append(record.id)
@@ -118,6 +122,14 @@ def sweep_keys(database: Database) -> None:
             if len(ids) == _SWEEP_BATCH:
                 continue
         return
+
+
+def _doubt_narrower_lanes(key: KeyRow, window: Window) -> None:
+    """Their limit may have been raised too, and they would never learn it while this lane keeps the key busy."""
+    for lane, other in key.lanes.items():
+        is_ordered = lane == key.id
+        if window.counts_running and other.counts_running and other.jobs < window.jobs and not is_ordered:
+            key.lanes[lane] = _UNKNOWN
 
 
 def _window(record: Record, limit: Limit | None, lead: int) -> Window:
