@@ -1,8 +1,9 @@
 import asyncio
+import sqlite3
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import pairwise
 
 import pytest
@@ -220,6 +221,18 @@ def test_a_key_keeps_its_order_when_a_clock_goes_back(app, monkeypatch):
             skewed.setattr(time, "time_ns", lambda: true_time() + days * 86_400 * 10**9)  # noqa: B023
             work.enqueue(n)
     app.run_worker(drain=True)
+    assert ran == [0, 1, 2]
+
+
+def test_a_key_keeps_its_order_on_a_drivers_own_connection(sqlite_app):
+    ran = []
+    work = sqlite_app.task(name="work", limit=Limit("key", ordered=True))(lambda n: ran.append(n))
+    with closing(sqlite3.connect(sqlite_app.context.db.dialect.url.database)) as connection, connection:
+        for n in range(3):
+            work.using(connection=connection).enqueue(n)
+            sqlite_app.clock.set("1d ago")
+    sqlite_app.clock.advance("4d")
+    sqlite_app.run_worker(drain=True)
     assert ran == [0, 1, 2]
 
 

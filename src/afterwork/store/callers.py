@@ -105,7 +105,7 @@ def _call(database: Database, cursor: Any, step: Step) -> Any:
     if isinstance(params, Sequence):
         return cursor.executemany(database.dialect.compile(statement, params[0]).sql, params)
     compiled = database.dialect.compile(statement)
-    return cursor.execute(compiled.sql, compiled.defaults)
+    return cursor.execute(compiled.sql, {**compiled.defaults, **(params or {})})
 
 
 def _package(connection: object) -> str:
