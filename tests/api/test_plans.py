@@ -198,8 +198,86 @@ def test_a_purge_and_an_archival_take_no_more_than_they_showed(sqlite_app):
     app.archive.set_floor("2h")
     third = app.plans.preview("purge", older_than="0s")
     app.archive.set_floor("0s")
-    with pytest.raises(Conflict, match="now purge 2 jobs, not 1"):
+    with pytest.raises(Conflict, match="floor was lowered"):
         app.plans.confirm(third.id)
+
+
+def test_a_purge_and_an_archival_show_their_statuses_and_some_jobs(app):
+    done, dead = add_finished(app, 8), add_finished(app, 2, status="dead", tags=lambda n: (f"user:{n}",))
+    plan = app.plans.preview("archive", policy=AT_ONCE)
+    assert plan.by_status == {"completed": 8, "dead": 2} and len(plan.example_ids) == 6
+    assert {*map(str, plan.example_ids)} <= {*done, *dead}
+    app.plans.confirm(plan.id)
+    app.holds.add(reason="Dispute", tag="user:0")
+    plan = app.plans.preview("purge", older_than="0s")
+    assert plan.by_status == {"completed": 8, "dead": 1}
+    examples = {*map(str, plan.example_ids)}
+    assert examples - {*done} == {dead[1]} and len(examples) >= 5
+
+
+def test_a_purge_takes_no_other_jobs_in_place_of_those_it_showed(sqlite_app):
+    app = sqlite_app
+    add_finished(app, queue="shown")
+    add_finished(app, queue="kept")
+    app.archive.run(policy=AT_ONCE)
+    app.archive.set_floor("1d", queue="kept")
+    plan = app.plans.preview("purge", older_than="0s")
+    app.holds.add(reason="Dispute", queue="shown")
+    app.archive.set_floor("0s", queue="kept")
+    with pytest.raises(Conflict, match="floor was lowered"):
+        app.plans.confirm(plan.id)
+    assert app.jobs.count() == 2
+
+
+def test_a_purge_stops_when_a_hold_is_released_under_it(sqlite_app):
+    app = sqlite_app
+    add_finished(app, 2, tags=lambda n: (f"user:{n}",))
+    app.archive.run(policy=AT_ONCE)
+    hold = app.holds.add(reason="Dispute", tag="user:0")
+    work = app.plans.begin_confirmed(app.plans.preview("purge", older_than="0s").id)
+    app.holds.release(hold.id)
+    with pytest.raises(Conflict, match="hold was released"):
+        work.run()
+    assert app.jobs.count(tag="user:0") == 1
+
+
+def test_a_purge_is_refused_if_a_tier_that_is_back_has_more(make_app):
+    app = make_app("sqlite:///queue.db", settings=tiers_to(folder_url()))
+    add_finished(app, 2, tags=lambda n: (f"user:{n}",))
+    passes(app)
+    add_finished(app)
+    app.archive.run(policy=AT_ONCE)
+    app.holds.add(reason="Dispute", tag="user:0")
+    Path("cold").rename("away")
+    plan = app.plans.preview("purge", older_than="0s")
+    shutil.move("away", "cold")
+    with pytest.raises(Conflict, match="now purge 2 jobs, not 1"):
+        app.plans.confirm(plan.id)
+
+
+def test_an_archival_is_refused_if_the_policy_would_now_take_more(sqlite_app):
+    app = sqlite_app
+    add_finished(app, ago="40d")
+    add_finished(app)
+    plan = app.plans.preview("archive")
+    app.archive.set_policy(AT_ONCE)
+    with pytest.raises(Conflict, match="policy has changed"):
+        app.plans.confirm(plan.id)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("has_key", [False, True])
+def test_an_unfinished_erasure_keeps_a_name_beyond_an_hour_only_encrypted(make_app, has_key, killed):
+    app = make_app("sqlite:///queue.db", **{"keys": new_key("k")} if has_key else {})
+    add_finished(app, payload=ADA["where"])
+    app.holds.add(reason="Dispute", queue="default")
+    plan = app.plans.preview("erase", **ADA)
+    (app.plans.begin_confirmed if killed else app.plans.confirm)(plan.id)
+    app.clock.advance("61m")
+    passes(app)
+    later = app.plans.get(plan.id)
+    assert "ada@" not in stored(app) and later.can_preview_again == has_key
+    assert any("run the erasure again" in line for line in later.left) != has_key
 
 
 @pytest.mark.parametrize(

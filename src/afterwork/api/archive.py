@@ -6,17 +6,17 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from afterwork.api import bulk
 from afterwork.api.job_reads import JobId
 from afterwork.api.jobs import Jobs
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import floors
-from afterwork.archive.deletion.purge import Purge
 from afterwork.archive.integrity.checkpoint import make_checkpoint
 from afterwork.archive.integrity.reconcile import Reconciliation
 from afterwork.archive.integrity.rekey import rekey
 from afterwork.archive.integrity.takeover import become_copy
 from afterwork.archive.integrity.verify import verify
-from afterwork.archive.retention.archive import Archiver
+from afterwork.archive.query.scope import Scope
 from afterwork.archive.retention.explain import explain
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy, Policies
 from afterwork.context import actor
@@ -27,9 +27,8 @@ from afterwork.model.durations import Duration, parse_duration
 from afterwork.model.errors import DatabaseUnavailable, InvalidInput, NotMigrated
 from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
-from afterwork.model.instants import Instant, span, to_datetime, to_micros
-from afterwork.model.job import Job, Reason, Status
-from afterwork.model.keys import optional
+from afterwork.model.instants import Instant, span, to_datetime
+from afterwork.model.job import Job
 from afterwork.model.results import ArchiveEvent, ArchiveResult, ArchiveStats, OnProgress, Usage
 from afterwork.model.text import MAX_COUNT, check_choice, check_int, check_literal, check_name
 from afterwork.queue.lifecycle import correct_outcomes
@@ -90,9 +89,8 @@ class Archive:
         """Archives every eligible job. If one queue fails, the others are done before its error is raised."""
         if max_batches is not None:
             check_int(max_batches, "max_batches", 1, MAX_COUNT)
-        why, queue = check_choice(reason, "reason", Reason).value, parse_filter(queue=queue).queue
-        rules: dict[str, Any] = {"policy": policy, "config": config, "as_of": optional(to_micros)(as_of, "as_of")}
-        archiver = Archiver(self._context, reason=why, by=actor(by), queue=queue, **rules)
+        scope = Scope(self._context, parse_filter(queue=queue))
+        archiver = bulk.archiver_of(scope, policy=policy, config=config, reason=reason, as_of=as_of, by=by)
         if dry_run:
             return archiver.dry_run(max_batches)
         floors.store_configured_guards(self._context, by)
@@ -146,27 +144,9 @@ class Archive:
         on_progress: OnProgress | None = None,
     ) -> results.PurgeResult:
         """Deletes the jobs that were archived before an instant, or longer ago than an age, from every tier."""
-        if (before is None) == (older_than is None):
-            raise InvalidInput("A purge needs either before= (an instant) or older_than= (an age).")
-        context, wanted = self._context, parse_filter(queue=queue, status=status)
-        if not all(Status(one).is_final for one in wanted.status):
-            raise InvalidInput("The archive holds only finished jobs, so a purge takes only final statuses.")
-        operation = context.operation(
-            "purge", by, wanted.queue, reason or "manual", **{"before": None} | wanted.outline()
-        )
-        now = operation.at if as_of is None else min(operation.at, to_micros(as_of, "as_of"))
-        age = None if older_than is None else span(parse_duration(older_than, "older_than"))
-        cutoff = to_micros(before, "before") if age is None else now - age
-        cutoff = cutoff if as_of is None else min(cutoff, now + 1)
-        operation.details["before"] = to_datetime(cutoff)
-        purge = Purge(context, operation, dry_run=dry_run, as_of=now)
-        selection: dict[str, Any] = {"queue": wanted.queue, "statuses": wanted.status, "archived_until": cutoff - 1}
-        if not dry_run:
-            floors.store_configured_guards(context, by)
-        result = purge.run(lambda _: cutoff - 1, on_progress=on_progress, **selection)
-        if not dry_run:
-            purge.delete_old_objects()
-        return result
+        scope = Scope(self._context, parse_filter(queue=queue, status=status))
+        ages: dict[str, Any] = {"before": before, "older_than": older_than, "as_of": as_of}
+        return bulk.purge(scope, reason=reason, dry_run=dry_run, by=by, on_progress=on_progress, **ages)
 
     def stats(self, queue: str | None = None) -> ArchiveStats:
         """Read from headers alone."""

@@ -1,19 +1,27 @@
-"""Retries, cancels and erases the jobs of a scope: all that a filter matches, or those of a plan."""
+"""Retries, cancels, erases, purges and archives the jobs of a scope: all that a filter matches, or those of a plan."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from afterwork.api.plans.privacy import forget_erased
+from afterwork.archive.deletion import floors
 from afterwork.archive.deletion.erase import Erasure
+from afterwork.archive.deletion.purge import Purge
 from afterwork.archive.query.scope import Scope
 from afterwork.archive.query.search import in_batches
-from afterwork.context import Context
-from afterwork.model.durations import parse_rate
+from afterwork.archive.retention.archive import Archiver
+from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
+from afterwork.context import Context, actor
+from afterwork.model.durations import Duration, parse_duration, parse_rate
 from afterwork.model.errors import InvalidInput
 from afterwork.model.filter import Filter
-from afterwork.model.job import Status
-from afterwork.model.results import CancelResult, EraseResult, OnProgress, RetryResult
+from afterwork.model.instants import Instant, span, to_datetime, to_micros
+from afterwork.model.job import Reason, Status
+from afterwork.model.keys import optional
+from afterwork.model.results import CancelResult, EraseResult, OnProgress, PurgeResult, RetryResult
+from afterwork.model.text import check_choice
 from afterwork.queue import lifecycle
 from afterwork.queue.retry import Rerun, Tasks
 from afterwork.store import journal
@@ -92,3 +100,49 @@ def erase(
     if not dry_run:
         forget_erased(context, scope.wanted, but=scope.plan_id)
     return result
+
+
+def purge(
+    scope: Scope,
+    *,
+    dry_run: bool,
+    by: str | None,
+    on_progress: OnProgress | None,
+    as_of: Instant | None,
+    before: Instant | None = None,
+    older_than: Duration | None = None,
+    reason: str | None = None,
+) -> PurgeResult:
+    if (before is None) == (older_than is None):
+        raise InvalidInput("A purge needs either before= (an instant) or older_than= (an age).")
+    context, wanted = scope.context, scope.wanted
+    if not all(Status(one).is_final for one in wanted.status):
+        raise InvalidInput("The archive holds only finished jobs, so a purge takes only final statuses.")
+    operation = context.operation("purge", by, wanted.queue, reason or "manual", **{"before": None} | wanted.outline())
+    now = operation.at if as_of is None else min(operation.at, to_micros(as_of, "as_of"))
+    age = None if older_than is None else span(parse_duration(older_than, "older_than"))
+    cutoff = to_micros(before, "before") if age is None else now - age
+    cutoff = cutoff if as_of is None else min(cutoff, now + 1)
+    operation.details["before"] = to_datetime(cutoff)
+    purging = Purge(context, operation, dry_run=dry_run, as_of=now, scope=scope)
+    selection: dict[str, Any] = {"queue": wanted.queue, "statuses": wanted.status, "archived_until": cutoff - 1}
+    if not dry_run:
+        floors.store_configured_guards(context, by)
+    result = purging.run(lambda _: cutoff - 1, on_progress=on_progress, **selection)
+    if not dry_run:
+        purging.delete_old_objects()
+    return result
+
+
+def archiver_of(
+    scope: Scope,
+    *,
+    by: str | None,
+    as_of: Instant | None,
+    policy: ArchivalPolicy | None,
+    config: ArchivalConfig | None,
+    reason: str = "manual",
+) -> Archiver:
+    why = check_choice(reason, "reason", Reason).value
+    rules: dict[str, Any] = {"policy": policy, "config": config, "as_of": optional(to_micros)(as_of, "as_of")}
+    return Archiver(scope.context, reason=why, by=actor(by), queue=scope.wanted.queue, **rules)

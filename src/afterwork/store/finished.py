@@ -78,6 +78,12 @@ def id_at(tx: Tx, queue: str, status: str, finished_at: int) -> str | None:
     return tx.scalar(select(finished.c.id).where(_range(queue, status, finished_at, finished_at)).limit(1))  # type: ignore[no-any-return]
 
 
+def ids_between(tx: Tx, queue: str, status: str, first: int, last: int, limit: int) -> list[str]:
+    """Of the latest, which are the nearest to a cutoff."""
+    query = select(finished.c.id).where(_range(queue, status, first, last)).order_by(finished.c.finished_at.desc())
+    return tx.column(tx.dialect.using(query, finished_by_age).limit(limit))
+
+
 def count_between(tx: Tx, queue: str, status: str, first: int, last: int) -> int:
     query = select(func.count()).select_from(finished).where(_range(queue, status, first, last))
     return int(tx.scalar(tx.dialect.using(query, finished_by_age)))

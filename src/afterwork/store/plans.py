@@ -58,8 +58,8 @@ def forget(tx: Tx, plan_id: str) -> None:
 
 def prune(tx: Tx, now: int) -> None:
     for plan_id in tx.column(select(plans.c.id).where(plans.c.usable_until.between(1, now)).order_by(plans.c.id)):
-        # Looked at again, because a confirmation may just have taken it.
-        if (row := get(tx, plan_id, lock=True)) and row.usable_until <= now:
+        # Looked at again, because a confirmation may just have taken it. Running work still reads its jobs.
+        if (row := get(tx, plan_id, lock=True)) and max(row.usable_until, row.alive_until) <= now:
             forget(tx, plan_id)
     for plan_id in tx.column(select(plans.c.id).where(plans.c.expires_at <= now).order_by(plans.c.id)):
         tx.delete(plans, [plan_id])

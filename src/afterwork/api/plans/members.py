@@ -4,7 +4,7 @@ Both go through the jobs in the order of their ids, so neither holds more than a
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -19,6 +19,7 @@ from afterwork.model.filter import Filter
 from afterwork.model.gaps import Gaps
 from afterwork.model.ids import LOWEST_ID
 from afterwork.model.record import Record
+from afterwork.model.rules import Rules
 from afterwork.model.schedule import is_schedules
 from afterwork.store import plans
 
@@ -60,6 +61,7 @@ class PlanScope(Scope):
         super().__init__(context, wanted)
         self.plan_id = plan_id
         self.by_filter = details.ids is None and details.unsearched is None
+        self.shown_rules = details.rules
         self.gaps = Gaps()
         self.last_search: Search | None = None
         self._details = details
@@ -100,11 +102,20 @@ class Previewed(_Tolerant):
         self.context.db.write(lambda tx: plans.add_members(tx, str(self.plan_id), records[-1].id, packed))
         details.planned += len(records)
         for record in records:
-            status = "terminated_schedule" if is_schedules(record.queue) else record.status
-            details.by_status[status] = details.by_status.get(status, 0) + 1
-            # The first few, and one of every status.
-            if not is_schedules(record.queue) and (len(details.examples) < _EXAMPLES or details.by_status[status] == 1):
-                details.examples.append(record.id)
+            self.note_counted(record.queue, record.status, 1, lambda _: [record.id])  # noqa: B023
+
+    def note_counted(self, queue: str, status: str, jobs: int, some_ids: Callable[[int], Sequence[str]]) -> None:
+        if not jobs:
+            return
+        details, name = self._details, "terminated_schedule" if is_schedules(queue) else status
+        # The first few, and one of every status.
+        room = max(_EXAMPLES - len(details.examples), int(name not in details.by_status))
+        details.by_status[name] = details.by_status.get(name, 0) + jobs
+        if room and not is_schedules(queue):
+            details.examples += some_ids(room)
+
+    def note_rules(self, rules: Rules) -> None:
+        self._details.rules = rules
 
     def left(self) -> dict[str, int]:
         ids = self._details.ids

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from afterwork.api import bulk
 from afterwork.api.plans.members import Confirmed, PlanScope, Previewed
-from afterwork.api.plans.privacy import unseal, values_of
+from afterwork.api.plans.privacy import kept_for, unseal, values_of
 from afterwork.api.plans.stored import KEPT, LEASE, Details, details_of, to_plan
 from afterwork.api.plans.work import Changes, Work
 from afterwork.archive.context import ArchiveContext
@@ -26,9 +26,9 @@ from afterwork.model.ids import new_id, parse_id
 from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.keys import Keys, Parser, keys_of
 from afterwork.model.plan import Plan
-from afterwork.model.results import OnProgress
+from afterwork.model.results import ArchiveResult, OnProgress
 from afterwork.model.text import MAX_COUNT, check_bool, check_choice, check_int, check_name
-from afterwork.store import journal, plans
+from afterwork.store import plans
 from afterwork.store.plans import Phase, PlanRow
 from afterwork.store.transaction import Tx
 
@@ -136,12 +136,12 @@ class Plans:
         details = replace(previewed, by=actor(by), started_at=context.db.now(), finished_at=None, result=None)
         details.error, details.left = None, {}
         scope = (PlanScope if details.kind in _FILTERS else Confirmed)(context, wanted, row.id, details)
-        if details.kind == "purge":
-            self._require_no_more_to_purge(scope, details)
+        if details.kind in _FILTERS:
+            self._require_no_more(scope, previewed)
 
         def take(tx: Tx) -> bool:
             if first := self._awaits_confirmation(self._row(tx, row.id, lock=True)):
-                lives = self._lives(context.clock.micros())
+                lives = self._lives(context.clock.micros(), kept_for(details, row.filter))
                 progress = {"phase": Phase.RUNNING.value, "done": 0, "total": details.planned}
                 plans.change(tx, row.id, details=str(details), **progress, **lives)
             return first
@@ -183,13 +183,14 @@ class Plans:
             raise Conflict(f"Plan {row.id} has expired, or an erasure has touched it; make a new preview.")
         return plan.dry_run
 
-    def _require_no_more_to_purge(self, scope: PlanScope, details: Details) -> None:
-        """A purge takes whole segments unread, so its jobs are fixed by its instant and by what kept the others."""
-        released_at = self._context.db.read(lambda tx: journal.last_at(tx, "release")) if details.held else None
-        if (released_at or 0) >= details.as_of:
-            raise Conflict("A hold was released after this preview; make a new preview.")
-        if (jobs := reports.jobs_of(self._changes.perform(scope, details, dry_run=True))) > details.planned:
-            raise Conflict(f"This would now purge {jobs:,} jobs, not {details.planned:,}; make a new preview.")
+    def _require_no_more(self, scope: PlanScope, previewed: Details) -> None:
+        """A purge or an archival lists no jobs. But a tier may be back since the preview, or a policy have changed."""
+        shown, fresh = previewed.read_result(), self._changes.perform(scope, previewed, dry_run=True)
+        if isinstance(shown, ArchiveResult) and isinstance(fresh, ArchiveResult):
+            if fresh.cutoffs != shown.cutoffs:
+                raise Conflict("The policy has changed since this preview; make a new preview.")
+        elif (jobs := reports.jobs_of(fresh)) > previewed.planned:
+            raise Conflict(f"This would now purge {jobs:,} jobs, not {previewed.planned:,}; make a new preview.")
 
     def _run(self, work: Work, on_progress: OnProgress | None) -> Plan:
         work.run(on_progress)
@@ -208,5 +209,5 @@ class Plans:
         return to_plan(row, wanted, now)
 
     @staticmethod
-    def _lives(now: int) -> dict[str, int]:
-        return {"alive_until": now + LEASE, "usable_until": now + KEPT, "expires_at": now + KEPT}
+    def _lives(now: int, usable: int = KEPT) -> dict[str, int]:
+        return {"alive_until": now + LEASE, "usable_until": now + usable, "expires_at": now + KEPT}

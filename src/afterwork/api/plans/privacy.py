@@ -6,7 +6,7 @@ from functools import partial
 import msgspec
 
 from afterwork.api.plans.members import member_ids
-from afterwork.api.plans.stored import details_of
+from afterwork.api.plans.stored import CONFIRMABLE, KEPT, Details, details_of
 from afterwork.context import Context
 from afterwork.model.errors import MissingKey
 from afterwork.model.filter import Filter
@@ -30,6 +30,12 @@ def unseal(keyring: Keyring, row: PlanRow) -> Filter | None:
         return msgspec.json.decode(keyring.decrypt(decode_record(row.filter)).payload, type=Filter)
     except MissingKey:
         raise MissingKey(f"The filter of plan {row.id} is encrypted with a key that is not set here.") from None
+
+
+def kept_for(details: Details, sealed: bytes | None) -> int:
+    """How long work that is left undone keeps its filter. Whom an erasure was about must not linger in the clear."""
+    in_the_clear = sealed is not None and decode_record(sealed).key_id is None
+    return CONFIRMABLE if details.kind == "erase" and details.has_values and in_the_clear else KEPT
 
 
 def values_of(wanted: Filter) -> set[str]:

@@ -10,6 +10,8 @@ from afterwork.model import reports
 from afterwork.model.filter import Filter
 from afterwork.model.instants import MINUTE, SECOND, to_datetime
 from afterwork.model.plan import RESULTS, Plan, Result
+from afterwork.model.results import EraseResult
+from afterwork.model.rules import Rules
 from afterwork.store.plans import Phase, PlanRow
 
 CONFIRMABLE = 60 * MINUTE
@@ -17,6 +19,7 @@ KEPT = 7 * 24 * 60 * MINUTE
 LEASE = 20 * SECOND
 
 _STOPPED = "The process that ran this has stopped. What it had done stays done, and the journal has it."
+_FORGOTTEN = "The filter is no longer kept. Unless that was done since, run the erasure again with the same filter."
 
 
 class Details(Struct, omit_defaults=True):
@@ -35,7 +38,7 @@ class Details(Struct, omit_defaults=True):
     planned: int = 0
     by_status: dict[str, int] = {}
     examples: list[str] = []
-    held: bool = False  # whether a hold kept any job from the preview
+    rules: Rules | None = None  # what kept other jobs from the preview of a purge
     finished_at: int | None = None
     result: Any = None
     left: dict[str, int] = {}
@@ -61,6 +64,11 @@ def to_plan(row: PlanRow, wanted: Filter | None, now: int) -> Plan:
     # An erasure that finds no job still rewrites old files, and records that it was carried out.
     worthwhile = result is not None and bool(jobs or reports.schedules_of(result) or details.kind == "erase")
     can_confirm = row.phase == Phase.PREVIEWED and usable and worthwhile and details.kind != "import"
+    has_filter = usable and row.filter is not None and details.unsearched is None
+    left = reports.left_by(result, details.left) if result else []
+    is_undone = not result.complete if isinstance(result, EraseResult) else state == "failed"
+    if details.kind == "erase" and is_undone and not (dry_run or has_filter):
+        left.append(_FORGOTTEN)
     return Plan(
         id=UUID(row.id),
         kind=details.kind,
@@ -74,7 +82,7 @@ def to_plan(row: PlanRow, wanted: Filter | None, now: int) -> Plan:
         result=result,
         error=error,
         summary=reports.summary_of(result) if result else _so_far(row, state),
-        left=reports.left_by(result, details.left) if result else [],
+        left=left,
         jobs=jobs,
         filter=wanted.as_keys() if wanted is not None and details.unsearched is None else details.outline,
         options=details.options,
@@ -82,7 +90,7 @@ def to_plan(row: PlanRow, wanted: Filter | None, now: int) -> Plan:
         example_ids=[*map(UUID, details.examples)],
         can_confirm=can_confirm,
         confirm_until=to_datetime(row.usable_until) if can_confirm else None,
-        can_preview_again=state != "running" and usable and row.filter is not None and details.unsearched is None,
+        can_preview_again=state != "running" and has_filter,
     )
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from afterwork.api import bulk
 from afterwork.api.archive import Archive
 from afterwork.api.plans.members import PlanScope
-from afterwork.api.plans.privacy import seal
+from afterwork.api.plans.privacy import kept_for, seal
 from afterwork.api.plans.stored import CONFIRMABLE, KEPT, LEASE, Details
 from afterwork.api.sources import Sources
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
@@ -21,7 +21,7 @@ from afterwork.model.errors import AfterworkError
 from afterwork.model.filter import Filter
 from afterwork.model.instants import SECOND, to_datetime
 from afterwork.model.plan import Result
-from afterwork.model.results import EraseResult, OnProgress, PurgeResult, SourcesReport
+from afterwork.model.results import EraseResult, OnProgress, SourcesReport
 from afterwork.model.text import storable
 from afterwork.queue.retry import Tasks
 from afterwork.store import plans
@@ -53,12 +53,17 @@ class Changes(NamedTuple):
             case "import":
                 results = self.sources.run(**options)
                 return SourcesReport(dry_run, results, [one.error for one in results if one.error])
-        options |= {"queue": scope.wanted.queue, "as_of": to_datetime(details.as_of)}
+        options["as_of"] = to_datetime(details.as_of)
         if details.kind == "purge":
-            return self.archive.purge(status=scope.wanted.status or None, **options)
+            return bulk.purge(scope, **options)
         for name, keys in (("policy", ArchivalPolicy), ("config", ArchivalConfig)):
             options[name] = keys(**options[name]) if name in options else None
-        return self.archive.run(**options)
+        if not dry_run:
+            return self.archive.run(queue=scope.wanted.queue, **options)
+        del options["dry_run"], options["on_progress"]
+        archiver = bulk.archiver_of(scope, **options)
+        archiver.show(scope)
+        return archiver.dry_run(None)
 
 
 class Work:
@@ -114,11 +119,11 @@ class Work:
         details.finished_at = now
         if self._dry_run and result is not None:
             details.planned = reports.jobs_of(result)
-            details.held = isinstance(result, PurgeResult) and "hold" in result.kept_because
         undone = details.error or (isinstance(result, EraseResult) and not result.complete)
         if row and row.usable_until and (self._dry_run or undone):
             sealed = row.filter or seal(self._context.keyring, self.id, self._storable_filter())
-            plans.change(tx, self.id, filter=sealed, usable_until=now + (CONFIRMABLE if self._dry_run else KEPT))
+            kept = CONFIRMABLE if self._dry_run else kept_for(details, sealed)
+            plans.change(tx, self.id, filter=sealed, usable_until=now + kept)
         else:
             plans.forget(tx, self.id)
         if not self._dry_run:

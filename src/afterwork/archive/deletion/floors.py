@@ -19,6 +19,10 @@ def floor_of(floors: Mapping[str, int], queue: str) -> int:
     return floors.get(queue, floors.get(ALL_QUEUES, 0))
 
 
+def is_spared(spared: Mapping[str, bool], queue: str) -> bool:
+    return spared.get(queue, spared.get(ALL_QUEUES, False))
+
+
 def with_configured(context: Context, stored: Mapping[str, int]) -> dict[str, int]:
     """The stored floors, raised by the configured ones. Configuration never lowers one."""
     policies = {ALL_QUEUES: context.policies.default, **context.policies.queues}
@@ -82,7 +86,7 @@ def store_configured_guards(context: Context, by: str | None = None) -> None:
             set_floor(tx, context.operation("floor", by, queue, "configuration"), floor)
         guards.set_spared(tx, before | spared)
         for queue, never in spared.items():
-            if never != before.get(queue, before.get(ALL_QUEUES, False)):
+            if never != is_spared(before, queue):
                 journal.record(tx, context.operation("spare", by, queue, "configuration", spared=never))
 
     if (with_configured(context, {}) or spared_with_configured(context, {})) and any(context.db.read(changes)):

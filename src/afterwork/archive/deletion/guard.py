@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
-from afterwork.archive.deletion.floors import floor_of, spared_with_configured, with_configured
+from afterwork.archive.deletion.floors import floor_of, is_spared, spared_with_configured, with_configured
 from afterwork.archive.format.bloom import probes_for
 from afterwork.archive.query.get import Hit
-from afterwork.model.errors import MissingKey
+from afterwork.model.errors import Conflict, MissingKey
 from afterwork.model.filter import Filter
 from afterwork.model.record import Record
+from afterwork.model.rules import Rules
 from afterwork.model.schedule import Count, is_schedules
 from afterwork.model.segment import Segment
 from afterwork.store import catalog, garbage, guards, journal, ledger, lookup
@@ -22,9 +23,15 @@ class _RulesChanged(Exception):
 
 
 class Guard:
-    def __init__(self, context: ArchiveContext, *, in_step: bool = False, as_of: int | None = None) -> None:
-        """`in_step` says that the caller has just compared the database with its tiers. Floors count to `as_of`."""
+    def __init__(
+        self, context: ArchiveContext, *, in_step: bool = False, as_of: int | None = None, shown: Rules | None = None
+    ) -> None:
+        """`in_step` says that the caller has just compared the database with its tiers. Floors count to `as_of`.
+
+        With the rules that a preview was `shown`, it raises Conflict as soon as it meets looser ones.
+        """
         self._as_of = as_of
+        self._shown = shown
         self._context = context
         self._in_step = in_step
         self._load()
@@ -35,16 +42,28 @@ class Guard:
             lambda tx: (guards.epoch(tx), guards.read_holds(tx), guards.read_floors(tx), guards.read_spared(tx))
         )
         self._holds = [hold.filter for hold in holds]
-        self._floors = with_configured(self._context, floors)
-        self._spared = spared_with_configured(self._context, spared)
+        floors, spared = with_configured(self._context, floors), spared_with_configured(self._context, spared)
+        self.rules = Rules([hold.id for hold in holds], floors, spared)
+        if self._shown:
+            self._require_no_looser(self._shown)
         self.now = database.now() if self._as_of is None else min(database.now(), self._as_of)
 
+    def _require_no_looser(self, shown: Rules) -> None:
+        queues = {*shown.floors, *shown.spared, *self.rules.floors, *self.rules.spared}
+        loosened = {
+            "A hold was released": set(shown.holds) - set(self.rules.holds),
+            "A floor was lowered": any(self.floor(queue) < floor_of(shown.floors, queue) for queue in queues),
+            'A "never" was lifted': any(is_spared(shown.spared, queue) > self.spares(queue) for queue in queues),
+        }
+        for change in filter(loosened.get, loosened):
+            raise Conflict(f"{change} after this preview; make a new preview.")
+
     def floor(self, queue: str) -> int:
-        return floor_of(self._floors, queue)
+        return floor_of(self.rules.floors, queue)
 
     def spares(self, queue: str) -> bool:
         """Whether the queue's `delete_after` is written as "never", which binds purges but not erasures."""
-        return self._spared.get(queue, self._spared.get(guards.ALL_QUEUES, False))
+        return is_spared(self.rules.spared, queue)
 
     def may_hold(self, queue: str) -> bool:
         return any(hold.queue in (None, queue) or is_schedules(queue) for hold in self._holds)

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit
+from afterwork.archive.query.scope import Scope
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.model.errors import AfterworkError, SegmentDamaged, SegmentMissing, TierUnavailable
+from afterwork.model.filter import Filter
 from afterwork.model.results import OnProgress, PurgeResult
 from afterwork.model.schedule import Count
 from afterwork.model.segment import Segment
@@ -30,10 +33,13 @@ class Purge:
         dry_run: bool = False,
         in_step: bool = False,
         as_of: int | None = None,
+        scope: Scope | None = None,
     ) -> None:
         self._context = context
         self._operation = operation
-        self._guard = Guard(context, in_step=in_step, as_of=as_of)
+        self._scope = scope or Scope(context, Filter())
+        self._guard = Guard(context, in_step=in_step, as_of=as_of, shown=self._scope.shown_rules)
+        self._scope.note_rules(self._guard.rules)
         self._freed: Counter[tuple[str, str]] = Counter()  # bytes, by the object that has to go first
         self._unread = 0
         self.result = PurgeResult(UUID(operation.id), dry_run)
@@ -95,7 +101,7 @@ class Purge:
             dropped = self._guard.destroy_segments(self._operation, segments)
             self._context.db.dialect.make_way()
         for segment in dropped:
-            self._count(segment, segment.jobs)
+            self._count(segment, segment.jobs, partial(self._some_ids, segment))
             self._free(segment, segment.stored_bytes)
         gone = {segment.id for segment in dropped}
         for segment in segments:
@@ -117,17 +123,16 @@ class Purge:
         if blanket:
             return result.keep(blanket, len(hits))
         if result.dry_run:
-            kept = [why for hit in hits if (why := guard.objection(hit.record))]
-            purged = len(hits) - len(kept)
+            objections = {hit.record.id: why for hit in hits if (why := guard.objection(hit.record))}
+            taken = [hit for hit in hits if hit.record.id not in objections]
         else:
             try:
                 taken, objections = guard.destroy_jobs(self._operation, hits)
             except SegmentDamaged as error:
                 return self._fail(segment, error)
-            purged, kept = len(taken), list(objections.values())
-        self._count(segment, purged)
-        self._free(segment, segment.stored_bytes * purged // (segment.jobs + len(segment.removed)))
-        for why in kept:
+        self._count(segment, len(taken), lambda most: [hit.record.id for hit in taken[:most]])
+        self._free(segment, segment.stored_bytes * len(taken) // (segment.jobs + len(segment.removed)))
+        for why in objections.values():
             result.keep(why)
 
     def _free(self, segment: Segment, size: int) -> None:
@@ -142,7 +147,14 @@ class Purge:
         found = self._context.db.read(lambda tx: catalog.in_object(tx, segment.tier, segment.object))
         return next((header for header in found if header.id == segment.id), None)
 
-    def _count(self, segment: Segment, jobs: int) -> None:
+    def _some_ids(self, segment: Segment, most: int) -> list[str]:
+        try:
+            return [record.id for record in self._context.tiers.records(segment)][:most]
+        except (SegmentDamaged, TierUnavailable):
+            return []
+
+    def _count(self, segment: Segment, jobs: int, some_ids: Callable[[int], Sequence[str]]) -> None:
+        self._scope.note_counted(segment.queue, segment.status, jobs, some_ids)
         count = Count.of(segment.queue, jobs)
         self.result.jobs_purged += count.jobs
         self.result.schedules_purged += count.schedules

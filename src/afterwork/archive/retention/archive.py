@@ -6,10 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
 from afterwork.archive.format.segment import Stamp, config_for, seal, store_locally
+from afterwork.archive.query.scope import Scope
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.context import Context
 from afterwork.model.errors import AfterworkError, DatabaseTimeout, DatabaseUnavailable
@@ -98,6 +100,15 @@ class Archiver:
                 self.result.original_bytes += self._measure(finished.bytes_between, backlog)
         self.result.duration = timedelta(seconds=time.monotonic() - self._started)
         return self.result
+
+    def show(self, scope: Scope) -> None:
+        """Tells a preview which jobs a whole run would take."""
+        for backlog in self._backlogs:
+            jobs = self._measure(finished.count_between, backlog)
+            scope.note_counted(backlog.queue, backlog.status, jobs, partial(self._some_ids, backlog))
+
+    def _some_ids(self, backlog: _Backlog, most: int) -> list[str]:
+        return self._measure(partial(finished.ids_between, limit=most), backlog)
 
     def _measure(self, query: Callable[[Tx, str, str, int, int], _T], backlog: _Backlog) -> _T:
         return self._database.probe(lambda tx: query(tx, backlog.queue, backlog.status, backlog.first, backlog.cutoff))
