@@ -3,5 +3,7 @@
 import sys
 from pathlib import Path
 
-# The tests' throwaway servers, and the workload that the peers' environment imports by itself.
-sys.path += [str(Path(__file__).parent.parent / "tests"), str(Path(__file__).parent / "contenders")]
+# The tests' throwaway servers and Oban, and the workload that the peers' environment imports by itself.
+sys.path += [
+    str(Path(__file__).parents[1] / name) for name in ("tests", "tests/transfer/sources", "benchmarks/contenders")
+]

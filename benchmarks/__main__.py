@@ -1,11 +1,25 @@
 import argparse
 
 import servers
-from benchmarks import archiving, limits, migrating, questions, queueing, scale, start_up, taking, waiting, web, wide
+from benchmarks import (
+    archiving,
+    limits,
+    migrating,
+    questions,
+    queueing,
+    scale,
+    shapes,
+    start_up,
+    taking,
+    waiting,
+    web,
+    wide,
+)
 from benchmarks.harness import Bench
 
 SECTIONS = {
     "queueing": queueing.measure,
+    "shapes": shapes.measure,
     "idle": queueing.measure_idle,
     "waiting": waiting.measure,
     "limits": limits.measure,

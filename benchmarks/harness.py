@@ -5,13 +5,17 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+
+from oban_environment import oban_python
 
 import servers
 from benchmarks.redis_server import Redis
 
 ROOT = Path(__file__).parent.parent
+SERVERS = {kind: partial(server, durable=True) for kind, server in (servers.KINDS | {"redis": Redis}).items()}
+SERVERS["unsynced redis"] = partial(Redis, durable=False)
 
 
 class Bench(ExitStack):
@@ -20,7 +24,7 @@ class Bench(ExitStack):
         self.rounds = rounds
         self.kinds = kinds
         self.size = lambda jobs: max(1000, int(jobs * scale))
-        self.server = cache(lambda kind: self.enter_context((servers.KINDS | {"redis": Redis})[kind](durable=True)))
+        self.server = cache(lambda kind: self.enter_context(SERVERS[kind]()))
 
     @contextmanager
     def database(self, kind="postgresql"):
@@ -53,7 +57,7 @@ def peers_python():
 
 def start(contender, operation, url, jobs=0):
     """Each operation has a process of its own, so that no workload sits in a worker's garbage collector."""
-    python = sys.executable if contender == "afterwork" else peers_python()
+    python = {"afterwork": lambda: sys.executable, "oban": oban_python}.get(contender, peers_python)()
     script = ROOT / f"benchmarks/contenders/run_{contender}.py"
     return subprocess.Popen([python, script, operation, url, str(jobs)], stdout=subprocess.PIPE)
 

@@ -1,19 +1,22 @@
 """Enqueueing and draining, beside the peers."""
 
+from contextlib import nullcontext
 from functools import partial
 
 from benchmarks import baselines, chart
 from benchmarks.harness import heading, result_of, row, run, start
+from proxy import Proxy
 
 
-def drain(bench, contender, kind, operation, jobs):
+def drain(bench, contender, kind, operation, jobs, round_trip=0):
     with bench.database(kind) as url:
         run(contender, "set_up", url)
         bulk = run(contender, "bulk", url, jobs)
         if kind == "postgresql":
             with baselines.connect(url) as database:
                 database.execute("VACUUM ANALYZE")  # PgQueuer drains at little over half its rate without it
-        return {"bulk": bulk, "drain": run(contender, operation, url, jobs)}
+        with Proxy(url, round_trip) if round_trip else nullcontext() as proxy:
+            return {"bulk": bulk, "drain": run(contender, operation, proxy.url if proxy else url, jobs)}
 
 
 def enqueue(bench, contender, operations):
@@ -51,7 +54,7 @@ def measure(bench):
         ("Drain, async tasks, MariaDB", "mariadb", "Afterwork on PostgreSQL", "async", 0.6),
     ]:
         row(work, m[ours, "drain"], beside, m[theirs, "drain"], target)
-    row("Bulk enqueue", m["async", "bulk"], "PgQueuer", m["pgqueuer", "bulk"], 2.5)
+    row("Bulk enqueue", m["async", "bulk"], "PgQueuer", m["pgqueuer", "bulk"], 3)
     shared = ("single", "concurrent", "latency")
     e = bench.medians(
         {
@@ -60,7 +63,7 @@ def measure(bench):
         }
     )
     row("Single enqueue, sequential", e["ours", "single"], "PgQueuer", e["theirs", "single"], 1.2)
-    row("Single enqueue, sequential, awaited", e["ours", "single_async"], "PgQueuer", e["theirs", "single"])
+    row("Single enqueue, sequential, awaited", e["ours", "single_async"], "PgQueuer", e["theirs", "single"], 1.2)
     row("Single enqueue from 100 coroutines", e["ours", "concurrent"], "PgQueuer", e["theirs", "concurrent"], 2)
     latencies = e["ours", "latency"], "PgQueuer", e["theirs", "latency"]
     row("Enqueue to start, idle worker", *latencies, 1, unit=" ms", lower_is_better=True)

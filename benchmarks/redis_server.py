@@ -1,4 +1,4 @@
-"""A throwaway Redis for the peers that need one. Like the databases, it syncs every write before it answers."""
+"""A throwaway Redis for the peers that need one. A durable one syncs every write before it answers."""
 
 import socket
 
@@ -15,8 +15,8 @@ class Redis(Server):
         pass
 
     def command(self):
-        durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
-        return [self.find_programs(), "--bind", "127.0.0.1", "--port", self.port, *durable]
+        durable = ["--appendonly", "yes", "--appendfsync", "always"] if self.durable else []
+        return [self.find_programs(), "--bind", "127.0.0.1", "--port", self.port, "--save", "", *durable]
 
     def sql(self, _statement, command=b"PING"):
         with socket.create_connection(("127.0.0.1", self.port)) as connection:

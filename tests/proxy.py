@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import suppress
+from functools import partial
 
 from sqlalchemy import make_url
 
@@ -46,11 +47,10 @@ class Proxy:
         to_client.close()
 
     async def _pass(self, source, sink, direction):
+        read = self._delayed(source) if self.round_trip else partial(source.read, 1 << 20)
         try:
-            while data := await source.read(1 << 20):
+            while data := await read():
                 self.requests += direction == "requests"
-                if self.round_trip:
-                    await asyncio.sleep(self.round_trip / 2)
                 while direction in self.held:
                     await asyncio.sleep(0.01)
                 if direction == "replies" and self.breaks():
@@ -59,3 +59,21 @@ class Proxy:
                 await sink.drain()
         finally:
             sink.close()
+
+    def _delayed(self, source):
+        """Like a long wire, it takes in more while earlier bytes are on their way."""
+        arrived = asyncio.Queue()
+
+        async def take_in():
+            with suppress(OSError):
+                while data := await source.read(1 << 20):
+                    arrived.put_nowait((self._loop.time() + self.round_trip / 2, data))
+            arrived.put_nowait((0, b""))
+
+        async def read():
+            due, data = await arrived.get()
+            await asyncio.sleep(due - self._loop.time())
+            return data
+
+        read.taking_in = asyncio.create_task(take_in())  # the loop holds its tasks only weakly
+        return read

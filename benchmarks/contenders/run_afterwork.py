@@ -1,6 +1,10 @@
-"""Afterwork with its default settings, on uvloop, as its own workers are."""
+"""Afterwork with its default settings, on uvloop, as its own workers are.
+
+It keeps every job, with its payload, result, log lines and tracebacks. The database syncs each commit.
+"""
 
 import asyncio
+import logging
 import os
 import statistics
 import time
@@ -11,7 +15,7 @@ import uvloop
 from sqlalchemy import text
 
 from afterwork import App, Limit
-from workload import Finish, Latency, in_lanes, keyed_payloads, main, paced, payloads, rate_of
+from workload import AT_ONCE, WAIT, Finish, Latency, in_lanes, keyed_payloads, main, paced, payloads, rate_of, report
 
 
 def task_of(app, body=None, sync=False, **options):
@@ -29,8 +33,8 @@ def set_up(url, _):
     return 0
 
 
-def bulk(url, jobs):
-    task, calls = task_of(app := App(url)), payloads(jobs)
+def bulk(url, jobs, **options):
+    task, calls = task_of(app := App(url), **options), payloads(jobs)
     app.migrate()
     started = time.perf_counter()
     for start in range(0, jobs, 10_000):
@@ -53,13 +57,52 @@ async def awaited(url, jobs, lanes):
     return await rate_of(jobs, in_lanes(calls, lanes, lambda call: task.aenqueue(**call)))
 
 
-async def drain(url, jobs, sync=False):
-    app = App(url)
-    left = text("SELECT 1 FROM afterwork_jobs WHERE state IN (1, 2) LIMIT 1")
-    finish = Finish(jobs, lambda: not app.context.db.probe(lambda tx: tx.rows(left)))
+def watch(url, jobs):
+    app, left = App(url), text("SELECT 1 FROM afterwork_jobs WHERE state IN (1, 2) LIMIT 1")
+    return app, Finish(jobs, lambda: not app.context.db.probe(lambda tx: tx.rows(left)))
+
+
+async def work_until(app, measure, **options):
+    async with app.worker(**options):
+        return await asyncio.to_thread(measure)
+
+
+def drain(url, jobs, sync=False):
+    app, finish = watch(url, jobs)
     task_of(app, finish.job_ran, sync)
-    async with app.worker():
-        return await asyncio.to_thread(finish.rate)
+    return work_until(app, finish.rate)
+
+
+def real(url, jobs):
+    app, finish = watch(url, jobs)
+
+    @app.task(name="work")
+    async def work(kind: str, customer: int, email: str, reference: str, cents: int, note: str):
+        finish.job_ran()
+        await asyncio.sleep(WAIT)
+        return report(reference, cents)
+
+    return work_until(app, finish.rate, concurrency=AT_ONCE)
+
+
+def timed(url, jobs):
+    """The tasks run in other processes, so only the database can say that they have."""
+    app, finish = watch(url, jobs)
+    task_of(app, lambda: None, sync=True, timeout="30s")
+    return work_until(app, partial(finish.rate, counted=False))
+
+
+def failing(url, jobs, **options):
+    """Each failure is also logged, to a file."""
+    logging.basicConfig(filename=os.devnull)
+    app, finish = watch(url, jobs)
+
+    def charge():
+        finish.job_ran()
+        raise ConnectionError(f"The bank did not answer by {time.time()}.")
+
+    task_of(app, charge, **options)
+    return work_until(app, finish.rate)
 
 
 async def whole(url, jobs, enqueue, **options):
@@ -152,6 +195,8 @@ main(
     | {"plain": partial(whole, enqueue=in_slices), "batch": partial(whole, enqueue=as_batch)}
     | {"keys": limited(concurrency=2), "ordered": limited(ordered=True)}
     | {"single_async": lambda *given: awaited(*given, 1), "concurrent": lambda *given: awaited(*given, 100)}
-    | {"drain_sync": lambda *given: drain(*given, sync=True)},
+    | {"drain_sync": lambda *given: drain(*given, sync=True), "real": real, "timed": timed}
+    | {"failing": partial(failing, retry_on=()), "retrying": partial(failing, backoff=lambda _: "1h")}
+    | {"bulk_unique": partial(bulk, unique_key="pay:{reference}")},
     uvloop.run,
 )

@@ -1,4 +1,8 @@
-"""PgQueuer with durable tables, asyncpg, uvloop and batches of 1000. Its payloads go through msgspec."""
+"""PgQueuer with durable tables, asyncpg, uvloop and batches of 1000. Its payloads go through msgspec.
+
+It deletes a job after it ran, and keeps a log row for each change of status, but no payload or result. Log lines go
+to a file. PostgreSQL syncs each commit. For 500 jobs at once, its largest allowed batch is 250.
+"""
 
 import asyncio
 import time
@@ -9,7 +13,7 @@ import uvloop
 from msgspec.json import decode, encode
 from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Queries, QueueManager
 
-from workload import Finish, Latency, in_lanes, main, paced, payloads, rate_of
+from workload import AT_ONCE, WAIT, Finish, Latency, in_lanes, log_to_file, main, paced, payloads, rate_of, report
 
 
 async def on_connection(url):
@@ -44,24 +48,33 @@ async def concurrent(url, jobs):
     return await rate_of(jobs, in_lanes(payloads(jobs), 100, lambda call: queries.enqueue("work", encode(call))))
 
 
-async def work_until(manager, measure):
-    running = asyncio.create_task(manager.run(batch_size=1000))
+async def work_until(manager, measure, batch_size=1000, **limits):
+    running = asyncio.create_task(manager.run(batch_size=batch_size, **limits))
     result = await asyncio.to_thread(measure)
     manager.shutdown.set()
     await running
     return result
 
 
-async def drain(url, jobs):
+async def drain(url, jobs, waits=False):
     manager, watcher = QueueManager(await on_pool(url)), psycopg.connect(url, autocommit=True)
     finish = Finish(jobs, lambda: not watcher.execute("SELECT 1 FROM pgqueuer LIMIT 1").fetchall())
 
     @manager.entrypoint("work")
     async def work(job):
-        decode(job.payload)
+        call = decode(job.payload)
         finish.job_ran()
+        if waits:
+            await asyncio.sleep(WAIT)
+            report(call["reference"], call["cents"])
 
-    return await work_until(manager, finish.rate)
+    limits = {"batch_size": AT_ONCE // 2, "max_concurrent_tasks": AT_ONCE} if waits else {}
+    return await work_until(manager, finish.rate, **limits)
+
+
+def real(url, jobs):
+    log_to_file()
+    return drain(url, jobs, waits=True)
 
 
 async def latency(url, _):
@@ -82,6 +95,6 @@ async def ping(url, _):
 
 
 main(
-    {operation.__name__: operation for operation in (set_up, bulk, single, concurrent, drain, latency, ping)},
+    {operation.__name__: operation for operation in (set_up, bulk, single, concurrent, drain, real, latency, ping)},
     uvloop.run,
 )

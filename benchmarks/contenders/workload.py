@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import inspect
+import logging
+import os
 import random
 import statistics
 import sys
@@ -14,6 +16,23 @@ from vocabulary import Writer
 KINDS = ("email.send", "webhook.deliver", "invoice.create", "salary.pay", "report.build")
 
 LATENCY_JOBS = 200
+
+# A `real` job waits this many seconds and then calls `report`, with this many under way at once.
+WAIT = 0.005
+AT_ONCE = 500
+
+_log = logging.getLogger("work")
+
+
+def report(reference, cents):
+    _log.info("Charged %d cents for %s", cents, reference)
+    return {"reference": reference, "cents": cents, "paid": True}
+
+
+def log_to_file():
+    """For the peers, which do not keep a job's lines. Their own lines about each job are off."""
+    logging.basicConfig(filename=os.devnull, level=logging.WARNING)
+    _log.setLevel(logging.INFO)
 
 
 def payloads(count, seed=0):
@@ -92,10 +111,11 @@ class Finish:
         if next(self._ran) == self._jobs:
             self._last.set()
 
-    def rate(self):
-        self._last.wait()
+    def rate(self, counted=True):
+        if counted:
+            self._last.wait()
         while not self._all_finished():
-            time.sleep(0.002)
+            time.sleep(0.002 if counted else 0.05)
         return self._jobs / (time.perf_counter() - self._started)
 
 
