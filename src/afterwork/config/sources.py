@@ -90,6 +90,11 @@ class SourceSettings:
             raise InvalidInput("Afterwork's own tables cannot be a source; use `afterwork move`, or an export.")
 
     @property
+    def queue(self) -> str:
+        """For the jobs whose row names none."""
+        return self.keys.queue or self.name
+
+    @property
     def after(self) -> timedelta:
         default = _MOVE_AFTER if self.keys.action == "move" else timedelta()
         return default if self.keys.after is None else self.keys.after

@@ -11,7 +11,7 @@ from afterwork.context import Context
 from afterwork.model.errors import InvalidInput
 from afterwork.model.matching import is_partly_unread
 from afterwork.model.record import Record
-from afterwork.model.reprs import UNREAD
+from afterwork.model.reprs import NOT_CUT, UNREAD
 from afterwork.queue.task import Task
 from afterwork.store import workers
 
@@ -30,8 +30,7 @@ class Imported:
         task = self._tasks.get(record.task)
         if task is None and record.task not in self._known_to_workers:
             return "no_task"
-        # Celery marks a text that it cut short only by how it ends.
-        if is_partly_unread(record) or b'%b"' % UNREAD.encode() in bytes(record.payload):
+        if is_partly_unread(record) or _may_be_cut(record):
             return "arguments"
         named = msgspec.json.decode(record.payload)
         if task is None:  # only its signature could name the arguments that were given by position
@@ -50,3 +49,8 @@ class Imported:
             fitted = replace(record, payload=msgspec.Raw(payload)) if args else record
             return self._context.keyring.encrypt(fitted) if task.options.encrypt else fitted
         return "arguments"
+
+
+def _may_be_cut(record: Record) -> bool:
+    logs = (line.message for attempt in record.attempts for line in attempt.logs)
+    return b'%b"' % UNREAD.encode() in bytes(record.payload) and NOT_CUT not in logs

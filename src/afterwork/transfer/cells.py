@@ -152,7 +152,10 @@ def members(value: Any) -> list[Any]:
         return read
     text = str(value)
     if text.startswith("{") and text.endswith("}"):
-        return [one for one in next(csv.reader([text[1:-1]], escapechar="\\", doublequote=False)) if one != "NULL"]
+        try:
+            return [one for one in next(csv.reader([text[1:-1]], escapechar="\\", doublequote=False)) if one != "NULL"]
+        except csv.Error:
+            raise InvalidInput(f"{text!r:.60} is not a list that can be read.") from None
     return [] if read is None else str(read).split(",")
 
 

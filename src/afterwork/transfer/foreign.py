@@ -18,6 +18,7 @@ from afterwork.model.ids import derived_ids
 from afterwork.model.instants import SECOND, DateOrder
 from afterwork.model.matching import SOURCE_TAG, import_seed
 from afterwork.model.record import MAX_ATTEMPTS, MAX_ERROR, MAX_TRACEBACK, NULL, AttemptRecord, LogRecord, Record
+from afterwork.model.reprs import NOT_CUT, UNREAD
 from afterwork.model.text import as_word, check_name, check_queue, check_tags, storable
 from afterwork.model.values import check_size
 from afterwork.transfer import cells, plain_json
@@ -28,6 +29,7 @@ Column = Sequence[Any]
 
 _LONGEST_ID = 180
 _SPREADSHEET_NUMBER = re.compile(r"([0-9]+)\.0+|[0-9][.,][0-9]+E\+[0-9]+")
+_DOTS = b'%b"' % UNREAD.encode()
 _NO_ARGUMENTS = (None, '"()"', '"[]"', "[]", "()")
 _queue = lru_cache(1024)(check_queue)
 _task = lru_cache(1024)(lambda name: check_name(name, "A task name"))
@@ -52,7 +54,7 @@ class ForeignParser:
     statuses: Mapping[str, str] = field(default_factory=dict)
 
     def status_of(self, word: object) -> str:
-        return self.statuses.get(str(word)) or cells.status_of(str(word))
+        return self.statuses.get(str(word)) or self.statuses.get(str(word).strip('"')) or cells.status_of(str(word))
 
     def parse(self, rows: Rows) -> tuple[list[Record], Sequence[int]]:
         """The finished jobs, and the place of each among the rows."""
@@ -91,13 +93,17 @@ class ForeignParser:
         # To the second, because two exports of one table may differ in their precision.
         seconds = [max((born or ended) // SECOND, 0) for born, ended in zip(births, finishes, strict=True)]
         ids = derived_ids(seconds, map(import_seed, tasks, source_ids))
-        payloads = [*map(Raw, _payloads(given, size))]
+        texts = _payloads(given, size)
+        payloads = [*map(Raw, texts)]
         results = [None if one is None else cells.unwrap(one) for one in given["result"]]
         stored = [NULL if one is None else Raw(cells.to_json(one, "result", size)) for one in results]
-        logs = [
+        logs: list[tuple[LogRecord, ...]] = [
             (LogRecord(at, "info", LOGGER, text),) if text != "{}" else ()
             for at, text in zip(finishes, given.others(size), strict=True)
         ]
+        for at in [at for at, text in enumerate(texts) if _DOTS in text]:
+            if not any(type(cells.unwrap(given[name][at])) is str for name in ("payload", "args", "call")):
+                logs[at] += (LogRecord(finishes[at], "info", LOGGER, NOT_CUT),)
         workers = _each_distinct(given["worker"], _worker)
         attempts = [
             (AttemptRecord(1, worker, started or born or ended, ended, status, None, None, lines),)

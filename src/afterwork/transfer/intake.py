@@ -17,7 +17,7 @@ from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import DatabaseBusy
 from afterwork.model.ids import TAIL, retimed
 from afterwork.model.instants import SECOND
-from afterwork.model.matching import is_imported
+from afterwork.model.matching import SOURCE_TAG, is_imported
 from afterwork.model.record import MAX_ATTEMPTS, NULL, Record, encode_record
 from afterwork.store import lookup, meta, presence
 from afterwork.store.transaction import Tx
@@ -49,6 +49,7 @@ class Intake:
         self._context = context
         self._dry_run = dry_run
         self._corrects = corrects
+        self._source_queues = {source.queue for source in context.settings.sources.values()}
 
     def doubtful(self, tx: Tx, ids: Sequence[str], aliases: Mapping[int, str], earlier: Earlier) -> list[int]:
         """The places of the jobs that may be known here. The others are new, and stay so until the commit."""
@@ -77,6 +78,9 @@ class Intake:
             if not erased.isdisjoint(places) or (at in taken and here.keys().isdisjoint(places)):
                 admitted.counts["erased"] += 1
                 continue
+            if at in taken and not any(_has_run(here[one], record) for one in places if one in here):
+                admitted.counts["present"] += 1  # and no new run, though it may read so under other settings
+                continue
             judge = self._judge if _is_foreign(record) else self._judge_export
             verdict, stored = judge(record, places, here, guard)
             admitted.counts[verdict] += 1
@@ -95,7 +99,16 @@ class Intake:
             # One that has run here has a history of its own.
             return not (old.revivals or old.redacted or guard().holds_as_finished(old))
 
-        found = [here[one] for one in places if one in here and (one != new.id or _is_same_job(here[one], new))]
+        def is_its_own(old: Record) -> bool:
+            if old.id == places[-1]:
+                return True
+            if self._are_of_two_sources(old, new):
+                return False
+            if old.id == new.id:
+                return _is_same_job(old, new)
+            return old.id != alias_of(new) or _has_run(old, new) or _is_same_job(old, new)
+
+        found = [here[one] for one in places if one in here and is_its_own(here[one])]
         for old in (one for one in found if _has_run(one, new)):
             if not self._corrects or old.redacted or _says_all_of(old, new):
                 return "present", new
@@ -111,6 +124,15 @@ class Intake:
         if places[-1] in here:
             return "present", new
         return "new", replace(new, id=places[-1]) if new.id in here else new
+
+    def _are_of_two_sources(self, old: Record, new: Record) -> bool:
+        """Each has its own job 7, unless the very moment of its creation shows that both read one table."""
+        return (
+            old.queue != new.queue
+            and self._source_queues >= {old.queue, new.queue}
+            and new.tags[0].removeprefix(SOURCE_TAG).isdecimal()
+            and not (old.created_at == new.created_at and old.created_at % SECOND)
+        )
 
     def _judge_export(
         self, new: Record, _: list[str], here: Here, guard: Callable[[], Guard]

@@ -97,6 +97,8 @@ def test_hammerwork_on_postgresql(moved):
         result_data jsonb, dependents jsonb DEFAULT '[]', workflow_id uuid, batch_id uuid)""",
         f"""INSERT INTO hammerwork_jobs VALUES ({A}, 'Completed', {BORN}, {ENDED}, {BORN}, NULL, true),
         ({B}, 'TimedOut', {BORN}, NULL, NULL, {ENDED}, false),
+        (gen_random_uuid(), 'Failed', {BORN}, NULL, {ENDED}, NULL, false),
+        (gen_random_uuid(), '"Failed"', {BORN}, NULL, {ENDED}, NULL, false),
         (gen_random_uuid(), 'Retrying', {BORN}, NULL, {ENDED}, NULL, false)""",
     )
-    assert (done.finished_at.second, late.status, left) == (9, "timed_out", 2)
+    assert (done.finished_at.second, late.status, left) == (9, "timed_out", 4)

@@ -112,7 +112,7 @@ def test_a_pruner_that_would_get_there_first_is_warned_of(make_app, keys, warns)
 def test_a_job_from_a_source_runs_again_only_where_its_task_is(old, make_app):
     old.add(3, name="gone")
     old.add(4, data=json.dumps({"args": [4], "to": "ada"}))
-    old.add(5, data=json.dumps({"n": 5, "to": "ada@exa..."}))
+    old.add(5, data=json.dumps(repr({"n": 5, "to": "ada@exa..."})))
     old.add(6, data=json.dumps({"n": 6, "unknown": 1}))
     app, ran = make_app("sqlite:///x.db", settings=old.settings("move")), []
     take(app)

@@ -14,7 +14,8 @@ _POSTGRES = {
         FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
         WHERE attrelid = to_regclass(:quoted) AND attnum > 0 AND NOT attisdropped ORDER BY attnum""",
     "referrers": """
-        SELECT relname FROM pg_constraint JOIN pg_class c ON c.oid = conrelid
+        SELECT relname, conname, attname FROM pg_constraint JOIN pg_class c ON c.oid = conrelid
+        JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY(conkey)
         WHERE contype = 'f' AND confrelid = to_regclass(:quoted) AND conparentid = 0""",
 }
 _MYSQL = {
@@ -26,13 +27,13 @@ _MYSQL = {
         FROM information_schema.columns c
         WHERE c.table_schema = COALESCE(:schema, DATABASE()) AND c.table_name = :name ORDER BY c.ordinal_position""",
     "referrers": """
-        SELECT table_name FROM information_schema.referential_constraints
-        WHERE unique_constraint_schema = COALESCE(:schema, DATABASE()) AND referenced_table_name = :name""",
+        SELECT table_name, constraint_name, column_name FROM information_schema.key_column_usage
+        WHERE referenced_table_schema = COALESCE(:schema, DATABASE()) AND referenced_table_name = :name""",
 }
 _SQLITE = {
     "columns": "SELECT name, type, pk FROM pragma_table_xinfo(:name) WHERE hidden != 1 ORDER BY cid",
     "referrers": """
-        SELECT m.name FROM sqlite_master m, pragma_foreign_key_list(m.name) k
+        SELECT m.name, k.id, k."from" FROM sqlite_master m, pragma_foreign_key_list(m.name) k
         WHERE m.type = 'table' AND k."table" = :name COLLATE NOCASE""",
 }
 _QUERIES = {"postgresql": _POSTGRES, "mysql": _MYSQL, "sqlite": _SQLITE}
@@ -53,11 +54,15 @@ class Schema(NamedTuple):
     name: str
     types: dict[str, str]  # by column; empty if there is no such table
     key: tuple[str, ...]
-    referrers: set[str]  # the tables that have a foreign key to it
+    referrers: list[tuple[str, list[str]]]  # the table and the columns of each foreign key to it
 
     @property
     def sql(self) -> str:
         return ".".join(map(self.quote, self.name.split(".", 1)))
+
+    @property
+    def bare_name(self) -> str:
+        return self.name.rpartition(".")[2]
 
     @property
     def fits_json(self) -> bool:
@@ -118,16 +123,23 @@ class Schema(NamedTuple):
 
 def read_schema(tx: Tx, name: str) -> Schema:
     schema, _, bare = name.rpartition(".")
-    found = Schema(tx.dialect.name, name, {}, (), set())
+    found = Schema(tx.dialect.name, name, {}, (), [])
     params = {"quoted": found.sql, "schema": schema or None, "name": bare}
 
     def ask(what: str) -> list[Any]:
         rows = tx.execute(text(_QUERIES[found.dialect][what]), params)
         return [[one.decode() if isinstance(one, bytes) else one for one in row] for row in rows]
 
-    columns = ask("columns")
+    columns, keys = ask("columns"), dict[tuple[str, object], list[str]]()
+    for table, constraint, column in ask("referrers"):
+        keys.setdefault((table, constraint), []).append(column)
     return found._replace(
         types={column: kind.lower() for column, kind, _ in columns},
         key=tuple(column for column, _, place in sorted(columns, key=lambda row: row[2]) if place),
-        referrers={table for (table,) in ask("referrers")},
+        referrers=sorted((table, own) for (table, _), own in keys.items()),
     )
+
+
+def session_zone(tx: Tx) -> str:
+    """The zone into which PostgreSQL turns a time that it stores with none."""
+    return str(tx.execute(text("SELECT reset_val FROM pg_settings WHERE name = 'TimeZone'"), {}).scalar())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from afterwork.model.errors import SourceError
 from afterwork.store.foreign.schema import Schema
 from afterwork.store.transaction import Tx
 
@@ -103,19 +104,25 @@ class ForeignTable:
         places = [self.columns.index(column) for column in self.key]
         return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
 
-    def read_children(self, tx: Tx, rows: Sequence[Row]) -> dict[str, dict[Any, list[Row]]]:
-        """By table, and then by the value that ties them to their job."""
-        found: dict[str, dict[Any, list[Row]]] = {}
+    def read_children(self, tx: Tx, rows: Sequence[Row]) -> dict[str, dict[str, list[Row]]]:
+        """By table, and then by the value that ties them to their job, as text, since its type may differ there."""
+        found: dict[str, dict[str, list[Row]]] = {}
         for name, (schema, column, parent_column) in self.children.items():
             found[name], place = {}, [*schema.types].index(column)
             order = ", ".join(f"t.{schema.quote(one)}" for one in schema.key or (column,))
             query = f"SELECT {', '.join(map(schema.value, schema.types))} FROM {schema.sql} t"
-            where = _among(tx, schema, column, self._ties(parent_column, rows))
-            for row in _fetch(tx, f"{query} WHERE {where} ORDER BY {order}"):
-                found[name].setdefault(row[place], []).append(row)
+            ties = self._ties(parent_column, rows)
+            for row in _fetch(tx, f"{query} WHERE {_among(tx, schema, column, ties)} ORDER BY {order}"):
+                found[name].setdefault(str(row[place]), []).append(row)
+            for stray in found[name].keys() - map(str, ties):
+                raise SourceError(f"In {schema.name}, the {column} {stray!r:.60} is a job's, but is spelt otherwise.")
         return found
 
-    def delete(self, tx: Tx, rows: Sequence[Row], children: Mapping[str, Mapping[Any, list[Row]]]) -> int:
+    def children_of(self, rows: Sequence[Row], name: str, found: Mapping[str, list[Row]]) -> list[list[Row] | None]:
+        ties = map(itemgetter(self.columns.index(self.children[name].parent_column)), rows)
+        return [None if tie is None else found.get(str(tie)) for tie in ties]
+
+    def delete(self, tx: Tx, rows: Sequence[Row], children: Mapping[str, Mapping[str, list[Row]]]) -> int:
         """Deletes those that are as they were read and that nobody has locked, with their children."""
         key_of, version = self.key_of(), self._version(tx)
         keys, lock = [*map(key_of, rows)], "" if tx.dialect.name == "sqlite" else " FOR UPDATE SKIP LOCKED"
@@ -126,10 +133,11 @@ class ForeignTable:
             now = set(self._select(tx, [*map(self.schema.value, self.columns)], keys, lock))
             same = [row for row in rows if row in now]
         for name, found in self.read_children(tx, same).items() if same else ():
-            place = self.columns.index(self.children[name].parent_column)
-            same = [row for row in same if found.get(row[place]) == children[name].get(row[place])]
+            present, past = (self.children_of(same, name, one) for one in (found, children[name]))
+            same = [row for row, has, had in zip(same, present, past, strict=True) if has == had]
         for schema, column, parent_column in self.children.values() if same else ():
-            _delete(tx, schema, _among(tx, schema, column, self._ties(parent_column, same), ""))
+            if ties := self._ties(parent_column, same) - self._shared_ties(tx, parent_column, same):
+                _delete(tx, schema, _among(tx, schema, column, ties, ""))
         for where in self._by_key(tx, [*map(key_of, same)], ""):
             _delete(tx, self.schema, where)
         return len(same)
@@ -140,6 +148,15 @@ class ForeignTable:
 
     def _ties(self, column: str, rows: Sequence[Row]) -> set[Any]:
         return set(map(itemgetter(self.columns.index(column)), rows)) - {None}
+
+    def _shared_ties(self, tx: Tx, column: str, rows: Sequence[Row]) -> set[Any]:
+        """Those that another job has too."""
+        if self.key == (column,):
+            return set()
+        schema, own = self.schema, set(map(self.key_of(), rows))
+        query = f"SELECT {', '.join(map(schema.value, (column, *self.key)))} FROM {schema.sql} t"
+        found = _fetch(tx, f"{query} WHERE {_among(tx, schema, column, self._ties(column, rows))}")
+        return {row[0] for row in found if row[1:] not in own}
 
     def _select(
         self, tx: Tx, values: Sequence[str], keys: Sequence[Row], suffix: str = "", pack: bool = True
@@ -187,9 +204,9 @@ class ForeignTable:
         return f"(SELECT {columns} FROM {schema.sql} t{joined}{fence}) listing"
 
 
-def read_column(tx: Tx, schema: Schema, column: str, after: int | None = None) -> list[Row]:
+def read_column(tx: Tx, schema: Schema, column: str, after: int, without: Collection[int]) -> list[Row]:
     """A page of a table's `id` and one other column."""
-    where = "" if after is None else f" WHERE t.id > {after:d}"
+    where = f" WHERE t.id > {after:d}" + (f" AND t.id NOT IN ({_literals(tx, without)})" if without else "")
     return _fetch(tx, f"SELECT t.id, {schema.value(column)} FROM {schema.sql} t{where} ORDER BY t.id LIMIT 500")
 
 

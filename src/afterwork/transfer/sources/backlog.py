@@ -37,8 +37,8 @@ class Listed(msgspec.Struct, gc=False):
 
 
 class Backlog:
-    def __init__(self, context: ArchiveContext, name: str, reader: Reader, cutoff: int) -> None:
-        self._context, self._name, self._reader, table = context, name, reader, reader.table
+    def __init__(self, context: ArchiveContext, name: str, receipts_name: str, reader: Reader, cutoff: int) -> None:
+        self._context, self._name, self._reader, table = context, receipts_name, reader, reader.table
         local = not isinstance(table.finished, Ending) and table.schema.is_local_time(table.finished[0])
         self._ahead = span(to_datetime(cutoff).astimezone(reader.zone).utcoffset()) if local else 0  # type: ignore[arg-type]
         self._until = (cutoff + self._ahead) // 1000
@@ -67,7 +67,7 @@ class Backlog:
                 f"Source {name} has {counted(unknown.total(), 'row')} with an unknown status ({words}); "
                 "say under statuses what each means."
             )
-        self._receipts = context.db.read(lambda tx: receipts.by_hour(tx, name, min(self._rows, default=1 << 40)))
+        self._receipts = context.db.read(lambda tx: receipts.by_hour(tx, self._name, min(self._rows, default=1 << 40)))
         self.hours = set(self._rows)
         self.open_hours = {
             hour for hour, rows in self._rows.items() if self._receipts.get(hour) != (rows, weights[hour])
@@ -96,10 +96,15 @@ class Backlog:
     def listed(self, hours: Collection[int], also: Collection[str] = ()) -> Iterator["_Pages"]:
         """The rows of these hours, earliest first. They wait in a file, so that the source's snapshot is short."""
         table = self._reader.table
+
+        def keep(page: list[Row]) -> None:
+            spool.add(page)
+            self._reader.database.note_answer()
+
         with Spool[list[Row]](list[tuple[Any, ...]]) as spool:
             if hours:
                 listing = partial(table.list_rows, until=self._until, statuses=self._statuses, hours=hours)
-                self._reader.database.snapshot(partial(listing, also=[*also], on_page=spool.add))
+                self._reader.database.snapshot(partial(listing, also=[*also], on_page=keep))
             yield _Pages(self, spool, hours)
 
     def digests(self, hour: int) -> set[bytes]:

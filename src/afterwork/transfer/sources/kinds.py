@@ -42,6 +42,7 @@ class Kind(NamedTuple):
     needed_if: Mapping[str, Callable[[Any], object]] = {}  # by column
     pruner: str = "its own pruner"
     pruned_after: timedelta | None = None
+    sends_zone: bool = False  # it writes times that have a zone into columns that have none
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -105,6 +106,7 @@ KINDS = {
         "celery_taskmeta",
         layouts.CELERY,
         referrers=[Referrer("celery_tasksetmeta", "result", _members_of_group)],
+        sends_zone=True,
         pruner="Celery's result_expires",
         pruned_after=_DAY,
     ),

@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Sequence
-from datetime import UTC
+from datetime import UTC, tzinfo
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
+from zoneinfo import ZoneInfo
 
 from msgspec import Raw
 
@@ -13,7 +14,7 @@ from afterwork.config.sources import SourceSettings
 from afterwork.model.errors import ConfigError, InvalidInput, SourceError
 from afterwork.model.record import Record
 from afterwork.store.foreign.database import ForeignDatabase
-from afterwork.store.foreign.schema import Schema, read_schema
+from afterwork.store.foreign.schema import Schema, read_schema, session_zone
 from afterwork.store.foreign.table import Child, Ending, ForeignTable, Row, read_column
 from afterwork.store.transaction import Tx
 from afterwork.transfer import cells
@@ -21,9 +22,11 @@ from afterwork.transfer.foreign import ForeignParser, Rows
 from afterwork.transfer.layouts import Layout
 from afterwork.transfer.sources.kinds import KINDS, Kind
 
-Children = dict[str, dict[Any, list[Row]]]
+Children = dict[str, dict[str, list[Row]]]
 
 _UNSET = (None, 0, "", "[]", "{}", "null")
+# How far below the highest id a referring row may commit late.
+_OVERTAKEN = 2000
 
 
 class Parsed(NamedTuple):
@@ -44,13 +47,10 @@ class Reader:
         if isinstance(source.url, ConfigError):
             raise SourceError(str(source.url).partition("] ")[2])
         self._keys, self._kind = source.keys, kind_of(source)
-        self.zone = self._keys.timezone or UTC
-        self.parser = ForeignParser(
-            self._keys.queue or source.name, max_size, None, self.zone, self._keys.statuses or {}
-        )
+        self._new_parser = partial(ForeignParser, source.queue, max_size, None, statuses=self._keys.statuses or {})
         self._needed: set[str] = set()
         self._noting = threading.Lock()
-        self._referrers_read: dict[str, int] = {}
+        self._referrers_read: dict[str, set[int]] = {}  # by table, the latest ids
         self.database = ForeignDatabase(source.url)
 
     def __enter__(self) -> Self:
@@ -68,6 +68,8 @@ class Reader:
         keys, kind = self._keys, self._kind
         name = keys.table or kind.table
         schema = self._schema(tx, name)
+        self.zone = keys.timezone or (self._zone_of(tx) if kind.sends_zone else UTC)
+        self.parser = self._new_parser(self.zone)
         own = {column: column for column in schema.types}
         named = [one for theirs in (keys.columns or {}).values() for one in theirs]
         self._require(schema, [*kind.layout.lacks(own), *named, *kind.needed_if, *(keys.keep_if or ())])
@@ -94,6 +96,14 @@ class Reader:
         status = self.mapping.get("status", (None,))[0]
         self.table = ForeignTable(schema, schema.key or self.mapping["id"], status, finished, children)
 
+    def _zone_of(self, tx: Tx) -> tzinfo:
+        if tx.dialect.name != "postgresql" or (name := session_zone(tx)) in ("UTC", "Etc/UTC", "GMT"):
+            return UTC
+        try:
+            return ZoneInfo(name)
+        except (LookupError, ValueError, OSError):
+            raise SourceError(f"The server's time zone {name} is not known here; give the source a timezone.") from None
+
     def _schema(self, tx: Tx, name: str) -> Schema:
         if not (schema := read_schema(tx, name)).types:
             raise SourceError(f"{self.database.label} has no table {name}.")
@@ -106,14 +116,18 @@ class Reader:
     def _require_deletable(self, schema: Schema, children: Sequence[Child]) -> None:
         if not schema.key:
             raise SourceError(f'The table {schema.name} has no primary key, so it allows only action = "copy".')
-        known = {one.name.rpartition(".")[2] for _, one in self._referrers}
-        known |= {child.schema.name.rpartition(".")[2] for child in children}
+        if any(child.schema.bare_name == schema.bare_name for child in children):
+            raise SourceError(f"The table {schema.name} cannot be its own child: a move would delete other jobs.")
+        known = {(one.bare_name, referrer.column) for referrer, one in self._referrers}
+        known |= {(child.schema.bare_name, child.column) for child in children}
         for table in (schema, *(child.schema for child in children)):
-            for unknown in sorted(table.referrers - (known if table is schema else set())):
-                raise SourceError(
-                    f"The table {unknown} refers to {table.name}, and a move could lose its rows; "
-                    'name it under children, or use action = "copy".'
-                )
+            for other, columns in table.referrers:
+                if table is not schema or known.isdisjoint((other, column) for column in columns):
+                    nameable = table is schema and other not in (schema.bare_name, *(name for name, _ in known))
+                    raise SourceError(
+                        f"The table {other} refers to {table.name} by {', '.join(columns)}, and a move could lose its "
+                        f'rows; {"name it under children, or " if nameable else ""}use action = "copy".'
+                    )
 
     def read(self, keys: Sequence[Row]) -> tuple[list[Row], Children]:
         def work(tx: Tx) -> tuple[list[Row], Children]:
@@ -142,9 +156,11 @@ class Reader:
                 columns[name] = [None if text in _UNSET else Raw(text) for text in columns[name]]
         for name in mapping.get("errors", ()):
             columns[name] = [None if text in _UNSET else cells.unwrap(text) for text in columns[name]]
-        for name, (schema, _, parent_column) in table.children.items():
-            found, fields = children[name], [*schema.types]
-            each = (found.get(row[table.columns.index(parent_column)]) for row in rows)
+        for name in table.columns if self.zone is not UTC else ():
+            if table.schema.dialect == "mysql" and table.schema.types[name] == "timestamp":  # which is read in UTC
+                columns[name] = [text and f"{text}+00:00" for text in columns[name]]
+        for name, child in table.children.items():
+            each, fields = table.children_of(rows, name, children[name]), [*child.schema.types]
             columns[name] = [own and [dict(zip(fields, one, strict=True)) for one in own] for own in each]
         if not (events := self._kind.events):
             return self.parser.parse(Rows(columns, mapping))
@@ -182,10 +198,14 @@ class Reader:
         """Reads the referring rows that are new since the last call."""
         with self._noting:
             for referrer, schema in self._referrers:
-                read = partial(read_column, schema=schema, column=referrer.column)
-                while page := self.database.snapshot(partial(read, after=self._referrers_read.get(schema.name))):
-                    self._referrers_read[schema.name] = page[-1][0]
+                seen = self._referrers_read.setdefault(schema.name, set())
+                read = partial(read_column, schema=schema, column=referrer.column, without=seen)
+                after = max(seen, default=0) - _OVERTAKEN
+                while page := self.database.snapshot(partial(read, after=after)):
                     self._needed.update(one for _, value in page if value is not None for one in referrer.ids_in(value))
+                    seen.update(number for number, _ in page)
+                    after, lowest = page[-1][0], max(seen) - _OVERTAKEN
+                    seen -= {number for number in seen if number <= lowest}
         return self._needed
 
     def _place(self, ours: str) -> int:

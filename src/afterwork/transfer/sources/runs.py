@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from hashlib import sha256
 
 import msgspec
 
@@ -30,6 +31,8 @@ class _State(msgspec.Struct):
     error: str | None = None
     warnings: list[str] = []
     taken: int = 0
+    table: str | None = None  # a digest of where it is
+    receipts_name: str | None = None
 
 
 def run_sources(
@@ -55,15 +58,16 @@ def run_sources(
         details = {"source": source.name, "action": source.keys.action}
         operation = Operation("import", by, context.db.now(), None, reason, details)
         results.append(result := SourceResult(source.name, dry_run))
-        caught_up = False
+        caught_up, receipts_name = False, _receipts_name(context, source, context.db.read(_states))
         try:
-            caught_up = Take(context, source, operation, result).run(should_stop, report)
+            caught_up = Take(context, source, receipts_name, operation, result).run(should_stop, report)
         except (DatabaseUnavailable, OutOfStep):
             raise
         except (AfterworkError, OSError) as error:
             result.error = f"{_failure(source.name)}{error}"
         if not dry_run:
-            context.db.write(partial(_remember, result=result, at=operation.at, caught_up=caught_up))
+            remember = partial(_remember, source=source, receipts_name=receipts_name, result=result)
+            context.db.write(partial(remember, at=operation.at, caught_up=caught_up))
             if result.taken or result.updated:
                 context.log.write(
                     logging.INFO, "archive", f"Took {result.taken + result.updated:,} job(s) from source {source.name}."
@@ -74,16 +78,16 @@ def run_sources(
 
 def describe_sources(context: ArchiveContext, *, measure: bool) -> list[SourceInfo]:
     states, now = context.db.read(_states), context.db.now()
-    return [_describe(context, one, states.get(name), now, measure) for name, one in context.settings.sources.items()]
+    return [_describe(context, one, states, now, measure) for one in context.settings.sources.values()]
 
 
 def _describe(
-    context: ArchiveContext, source: SourceSettings, state: _State | None, now: int, measure: bool
+    context: ArchiveContext, source: SourceSettings, states: dict[str, _State], now: int, measure: bool
 ) -> SourceInfo:
     info = SourceInfo(source.name, source.keys.kind, source.keys.action, source.after.total_seconds())
     with suppress(ConfigError):
         info.database = describe(parse_url(source.url.removeprefix("db+"))) if isinstance(source.url, str) else None
-    if state:
+    if state := states.get(source.name):
         info.taken, info.last_run_at, info.error = state.taken, to_datetime(state.last_at), state.error
         info.lag_seconds, info.warnings = max(now - (state.caught_up_at or state.first_at), 0) / SECOND, state.warnings
     elif not measure:
@@ -92,7 +96,7 @@ def _describe(
         cutoff = now - span(source.after)
         try:
             with Reader(source, context.settings.max_payload_size) as reader:
-                backlog = Backlog(context, source.name, reader, cutoff)
+                backlog = Backlog(context, source.name, _receipts_name(context, source, states), reader, cutoff)
                 info.backlog, oldest = backlog.measure()
             info.lag_seconds, info.warnings = (
                 0 if oldest is None else max(cutoff - oldest, 0) / SECOND,
@@ -129,12 +133,35 @@ def _states(tx: Tx) -> dict[str, _State]:
     return msgspec.json.decode(meta.get(tx, "sources") or "{}", type=dict[str, _State])
 
 
-def _remember(tx: Tx, result: SourceResult, at: int, caught_up: bool) -> None:
+def _table_digest(source: SourceSettings) -> str | None:
+    if isinstance(source.url, str):
+        with suppress(ConfigError):
+            url = parse_url(source.url.removeprefix("db+"))
+            options = sorted((name, value) for name, value in url.query.items() if "pass" not in name)
+            place = url.username, url.host, url.port, url.database, options, source.keys.table or kind_of(source).table
+            return sha256(repr(place).encode()).hexdigest()[:32]
+    return None
+
+
+def _receipts_name(context: ArchiveContext, source: SourceSettings, states: dict[str, _State]) -> str:
+    """A source that was renamed goes on with the receipts of its former name, or purged jobs would come back."""
+    own, table = states.get(source.name), _table_digest(source)
+    if table and not (own and own.taken):
+        for name, state in states.items():
+            if state.table == table and state.taken and name not in context.settings.sources:
+                return state.receipts_name or name
+    return (own and own.receipts_name) or source.name
+
+
+def _remember(
+    tx: Tx, source: SourceSettings, receipts_name: str, result: SourceResult, at: int, caught_up: bool
+) -> None:
     meta.lock_for_adding_history(tx)
     states = _states(tx)
     state = states.setdefault(result.name, _State(at, at))
     state.last_at, state.error, state.warnings = at, result.error, result.warnings
     state.taken += result.taken
+    state.table, state.receipts_name = _table_digest(source) or state.table, receipts_name
     if caught_up:
         state.caught_up_at = at
         forget_errors(tx, _failure(result.name))

@@ -37,8 +37,14 @@ _Work = tuple[list[Listed], Earlier]
 
 class Take:
     def __init__(
-        self, context: ArchiveContext, source: SourceSettings, operation: Operation, result: SourceResult
+        self,
+        context: ArchiveContext,
+        source: SourceSettings,
+        receipts_name: str,
+        operation: Operation,
+        result: SourceResult,
     ) -> None:
+        self._receipts_name = receipts_name
         self._context, self._source, self._operation, self._result = context, source, operation, result
         self._moves = source.keys.action == "move"
         self._cutoff = operation.at - span(source.after)
@@ -51,7 +57,7 @@ class Take:
         """Returns whether it got through all that was due."""
         with Reader(self._source, self._context.settings.max_payload_size) as reader:
             needed = reader.note_needed()
-            backlog = Backlog(self._context, self._source.name, reader, self._cutoff)
+            backlog = Backlog(self._context, self._source.name, self._receipts_name, reader, self._cutoff)
             self._result.warnings += backlog.warnings
             undated = "created_at" not in reader.mapping and "finished_at" in reader.mapping
             also = [*reader.mapping["id"], *reader.mapping.get("task", ())] if undated or needed else []
@@ -99,6 +105,10 @@ class Take:
 
     def _find_earlier(self, window: list[Listed], backlog: Backlog) -> Earlier:
         names = [(str(one.also[1] or "unknown") if one.also[1:] else "unknown", str(one.also[0])) for one in window]
+        if self._moves:  # which frees a number for another job
+            names = [name for name, one in zip(names, window, strict=True) if one.taken or not name[1].isdecimal()]
+        if not names:
+            return {}
         ids = derived_ids([0] * len(names), (import_seed(*name) for name in names))
         wanted = {job_id[TAIL]: source_id for job_id, (_, source_id) in zip(ids, names, strict=True)}
         since = retimed(LOWEST_ID, max(backlog.instant(window[0].at) - _LOOK_BACK, 0))
@@ -164,11 +174,11 @@ class Take:
     def _receipts(self, tx: Tx, listed: list[Listed], segments: Sequence[str | None]) -> list[Receipt]:
         groups: dict[tuple[int, str | None], list[Listed]] = {}
         # Another process may have taken the same rows just now.
-        given = cache(partial(receipts.digests, tx, self._source.name))
+        given = cache(partial(receipts.digests, tx, self._receipts_name))
         for one, segment in zip(listed, segments, strict=True):
             if not (one.taken or (segment is None and one.digest in given(one.at // HOUR))):
                 groups.setdefault((one.at // HOUR, segment), []).append(one)
-        weight, digest, name = attrgetter("weight"), attrgetter("digest"), self._source.name
+        weight, digest, name = attrgetter("weight"), attrgetter("digest"), self._receipts_name
         return [
             Receipt(new_id(), name, hour, sum(map(weight, own)), b"".join(map(digest, own)), segment)
             for (hour, segment), own in groups.items()
