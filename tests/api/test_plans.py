@@ -133,6 +133,12 @@ def test_a_plan_holds_no_value_of_an_encrypted_job(make_app):
         keyless.plans.preview_again(blind.id)
 
 
+def test_a_plan_that_has_run_shows_the_same_instants(sqlite_app):
+    add_finished(sqlite_app, status="dead")
+    plan = sqlite_app.plans.preview("retry", finished_after="1h ago")
+    assert sqlite_app.plans.confirm(plan.id).filter == plan.filter
+
+
 def test_a_plan_expires(sqlite_app):
     app = sqlite_app
     add_finished(app, status="dead", payload=ADA["where"])

@@ -30,6 +30,16 @@ def test_a_plan_is_confirmed_later_and_once(app):
     assert command("erase --queue default --plan --confirm").code == 2
 
 
+def test_an_archival_is_planned_with_the_ages_that_the_command_would_use(app, make_app):
+    add_finished(app, ago="8d")
+    add_finished(app, status="dead", ago="2d")
+    add_finished(app, status="failed", ago="8d")
+    plan = command("archive run --dead-after 1d --plan --format json").json
+    assert plan["by_status"] == {"completed": 1, "dead": 1} and app.archive.list() == []
+    assert make_app(app.settings.url).plans.confirm(plan["id"]).summary == "2 jobs archived."
+    assert command("archive run --plan --dry-run").code == 2
+
+
 def test_an_incomplete_erasure_fails_and_says_how_to_finish(app):
     plan = command("erase --tag ada --plan --format json").json["id"]
     add_finished(app, tags=("ada",))

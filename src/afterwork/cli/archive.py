@@ -62,6 +62,7 @@ def run(
     reason: Annotated[str, Option(help="manual, compliance, maintenance or automatic.")] = "manual",
     archived_by: Annotated[str | None, Option("--archived-by", "--by", help="By default, your login name.")] = None,
     dry_run: DryRun = False,
+    plan: AsPlan = False,
     format: Format = TABLE,
 ) -> None:
     """Archive finished jobs. With no policy and no flags: completed ones after 7 days, others after 30."""
@@ -70,19 +71,16 @@ def run(
         f"{status}_after": timedelta(days=n) for status, n in zip(FINAL_STATUSES, days, strict=True) if n is not None
     }
     rules |= ages
-    default = app.archive.get_policy()
-    if not app.context.policies.queues and not any(f"{status}_after" in default.given for status in FINAL_STATUSES):
-        app.archive.set_policy(default.over(_UNCONFIGURED))
+    default, policy = app.archive.get_policy(), ArchivalPolicy(**rules) if rules else None
+    has_ages = app.context.policies.queues or any(f"{status}_after" in default.given for status in FINAL_STATUSES)
+    if not has_ages and (rules or default.enabled):
+        policy = ArchivalPolicy(**rules).over(_UNCONFIGURED)
+    asked: Given = {"policy": policy, "config": ArchivalConfig(**config), "queue": queue, "reason": reason}
+    if plan:
+        require_choice(dry_run, False, plan)
+        return preview(app, "archive", format, by=archived_by, **asked)
     with progress("Archiving") as on_progress:
-        result = app.archive.run(
-            policy=ArchivalPolicy(**rules) if rules else None,
-            config=ArchivalConfig(**config),
-            queue=queue,
-            reason=reason,
-            by=archived_by,
-            dry_run=dry_run,
-            on_progress=on_progress,
-        )
+        result = app.archive.run(by=archived_by, dry_run=dry_run, on_progress=on_progress, **asked)
     if format == "table":
         say("Jobs that finished up to these times are eligible:")
         rows = [[name, *(at or "never" for at in cutoffs.values())] for name, cutoffs in result.cutoffs.items()]

@@ -1,5 +1,6 @@
 """What a plan's row holds, and how it reads."""
 
+from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
@@ -7,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from afterwork.model import reports
-from afterwork.model.filter import Filter
+from afterwork.model.filter import TIMES, Filter
 from afterwork.model.instants import MINUTE, SECOND, to_datetime
 from afterwork.model.plan import RESULTS, Plan, Result
 from afterwork.model.results import EraseResult
@@ -84,7 +85,7 @@ def to_plan(row: PlanRow, wanted: Filter | None, now: int) -> Plan:
         summary=reports.summary_of(result) if result else _so_far(row, state),
         left=left,
         jobs=jobs,
-        filter=wanted.as_keys() if wanted is not None and details.unsearched is None else details.outline,
+        filter=wanted.as_keys() if wanted is not None and details.unsearched is None else _outline(details),
         options=details.options,
         by_status=details.by_status,
         example_ids=[*map(UUID, details.examples)],
@@ -92,6 +93,11 @@ def to_plan(row: PlanRow, wanted: Filter | None, now: int) -> Plan:
         confirm_until=to_datetime(row.usable_until) if can_confirm else None,
         can_preview_again=state != "running" and has_filter,
     )
+
+
+def _outline(details: Details) -> dict[str, Any]:
+    """With its instants as the whole filter has them."""
+    return {name: datetime.fromisoformat(part) if name in TIMES else part for name, part in details.outline.items()}
 
 
 def _so_far(row: PlanRow, state: str) -> str:
