@@ -86,7 +86,7 @@ def listing(
         print("\n]" if first else "]")
     elif format == "csv":
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(columns)
+        writer.writerow(map(_csv_cell, columns))
         writer.writerows([_csv_cell(values[name]) for name in columns] for values in map(row, items))
     elif first:
         shown = in_table or columns
@@ -105,7 +105,8 @@ def table(
         head.extend(islice(remaining, _ROWS_FOR_WIDTHS))
     finally:  # rows read before an error are still shown
         titles = [
-            name.replace("_", " ").upper() + (" (UTC)" if any(isinstance(one[at], datetime) for one in head) else "")
+            text_of(name.replace("_", " ").upper())
+            + (" (UTC)" if any(isinstance(one[at], datetime) for one in head) else "")
             for at, name in enumerate(columns)
         ]
         numeric = [any(type(one[at]) in (int, float) for one in head) for at in range(len(columns))]
