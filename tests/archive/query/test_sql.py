@@ -224,8 +224,15 @@ def test_the_command_prints_every_kind_of_value(make_app, new_database):
         run("--format", "csv").out.splitlines()[1].startswith("'=send,'=send,2026-03-02T00:00:00Z,2026,2,0.0005,1.50,")
     )
     assert " ".join(run().out.split()).endswith('2026-03-02 00:00:00 2026 2 0.0005 1.50 ["failed","failed"]')
-    pivot = command(f"sql --format json -u {url}", "PIVOT jobs ON status USING count(*) GROUP BY queue")
+    pivot = command(f"sql --format json -u {url}", "PIVOT jobs ON status USING count(*) GROUP BY queue;")
     assert pivot.json == [{"queue": "default", "completed": 1, "dead": 2}]
+
+
+def test_a_column_that_a_pivot_names_after_a_payload_stays_text(make_app, new_database):
+    add_finished(make_app(url := new_database("sqlite")), payload={"note": "=A1\x1b[2J\n"})
+    query = "PIVOT (SELECT payload ->> 'note' AS note FROM jobs) ON note"
+    assert command(f"sql -u {url}", query).out.splitlines()[0] == r"=A1\x1b[2J\n"
+    assert command(f"sql -u {url} --format csv", query).out == '"\'=A1\\x1b[2J\n"\n1\n'
 
 
 @pytest.mark.parametrize(
@@ -238,8 +245,12 @@ def test_the_command_prints_every_kind_of_value(make_app, new_database):
         ("SELECT 'infinity'::timestamp", "cannot be printed"),
         ("DELETE FROM jobs", "can only read"),
         ("COPY jobs TO 'out.csv'", "can only read"),
+        ("EXPLAIN ANALYZE COPY jobs TO 'out.csv'", "can only read"),
+        ("COPY (PIVOT jobs ON status USING count(*) GROUP BY queue) TO 'out.csv'", "can only read"),
+        ("CREATE TABLE mine AS SELECT 1; FROM mine", "can only read"),
         ("SELECT 1; SELECT 2", "one query"),
         ("", "one query"),
+        ("CHECKPOINT", "one query"),
         ("SELECT '\udcff'", "must be text"),
     ],
 )

@@ -26,7 +26,6 @@ _SETTINGS = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,  # or a mistyped table would be looked for among Python's variables
 }
-_QUESTIONS = ("SELECT", "EXPLAIN", "MULTI")  # a PIVOT is several statements in one
 
 
 class _Source(pyarrow.dataset.Dataset):  # type: ignore[misc]
@@ -115,10 +114,12 @@ def _stoppably(connection: Any, work: Callable[[], Any]) -> Any:
 def _require_one_question(connection: Any, query: str) -> None:
     if not isinstance(query, str) or "\0" in query or query.encode(errors="replace").decode() != query:
         raise InvalidInput("A query must be text, with no null character.")
-    *earlier, last = [one.type.name for one in connection.extract_statements(query)] or [""]
-    # Before version 2, DuckDB lists the types that a PIVOT makes for itself.
-    if last not in _QUESTIONS or any(kind != "CREATE" for kind in earlier):
-        raise InvalidInput("Give one query, such as SELECT count(*) FROM jobs; it can only read.")
+    if [one.type.name for one in connection.extract_statements(query)] != ["SELECT"]:
+        try:
+            # A PIVOT counts as several statements, whatever is around it. Only a query can be a subquery, though.
+            connection.extract_statements(f"FROM ({query.rstrip().rstrip(';')}\n)")
+        except duckdb.ParserException:
+            raise InvalidInput("Give one query, such as SELECT count(*) FROM jobs; it can only read.") from None
 
 
 @contextmanager
