@@ -28,6 +28,7 @@ SECTIONS = {
     "migrating": migrating.measure,
     "scale": scale.measure,
     "questions": questions.measure,
+    "parquet": questions.measure_parquet,
     "taking": taking.measure,
     "start-up": start_up.measure,
     "web": web.measure,

@@ -1,21 +1,27 @@
 """Counts, searches and SQL over a long history, beside SQL on the same jobs as plain rows in PostgreSQL."""
 
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 from afterwork import App, ArchivalPolicy
+from afterwork.archive.retention.index import add_summary
 from afterwork.model.instants import DAY, SECOND
-from afterwork.store import finished
+from afterwork.store import catalog, finished
 from benchmarks import baselines, history
 from benchmarks.harness import heading, median_seconds, row, seconds
 from workload import orders
 
 _BATCH = 1000
+_STEP = SECOND // 10
+_PROCESSES = 2
 _TASKS = [f"shop.{what}.{how}" for what in ("orders", "mail", "stock", "billing") for how in ("make", "send", "sync")]
 _P95 = "SELECT task, {}(duration, 0.95) AS p95 FROM attempts GROUP BY task"
 _THEIR_P95 = (
@@ -27,41 +33,73 @@ atexit.register(lambda: print(peak(), file=sys.stderr))
 afterwork.cli.main()"""
 
 
-def load(app, database, jobs):
-    """The same jobs, as our finished rows and as plain ones. Returns the payload of one."""
-    step = SECOND // 10
-    start = app.clock.micros() - DAY - jobs * step
-    baselines.create(database)
-    for first in range(0, jobs, _BATCH):
-        calls = orders(_BATCH, first)
-        batch = history.records(calls, start + first * step, step, tasks=_TASKS, dead_share=0.01)
-        for record, call in zip(batch, calls, strict=True):
-            record.tags = (f"customer:{call['customer']['id']}",)
-        app.context.db.write(partial(finished.add, records=batch))
-        baselines.add_records(database, batch)
-    database.execute("VACUUM ANALYZE")
-    return orders(_BATCH, jobs // 2 // _BATCH * _BATCH)[500]
+def shared_out(work, url, items):
+    """Set-up is most of this section's time, so each of several processes takes a share."""
+    with ProcessPoolExecutor(_PROCESSES, multiprocessing.get_context("spawn")) as processes:
+        return [*processes.map(partial(work, url), [items[n::_PROCESSES] for n in range(_PROCESSES)])]
+
+
+def add_batches(url, firsts, start):
+    with App(url) as app, baselines.connect(url) as database:
+        for first in firsts:
+            calls = orders(_BATCH, first)
+            batch = history.records(calls, start + first * _STEP, _STEP, tasks=_TASKS, dead_share=0.01)
+            for record, call in zip(batch, calls, strict=True):
+                record.tags = (f"customer:{call['customer']['id']}",)
+            app.context.db.write(partial(finished.add, records=batch))
+            baselines.add_records(database, batch)
+
+
+def add_summaries(url, headers):
+    """Returns the seconds of CPU."""
+    with App(url) as app:
+        started = time.process_time()
+        for header in headers:
+            add_summary(app.context, header)
+        return time.process_time() - started
+
+
+@contextmanager
+def loaded(bench, jobs):
+    """The same jobs, as our finished rows and as plain ones, and an empty file of settings."""
+    with (
+        bench.database() as url,
+        App(url) as app,
+        baselines.connect(url) as database,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        app.migrate()
+        baselines.create(database)
+        database.execute("ALTER TABLE jobs SET UNLOGGED")  # which is read no faster
+        start = app.clock.micros() - DAY - jobs * _STEP
+        shared_out(partial(add_batches, start=start), url, range(0, jobs, _BATCH))
+        database.execute("VACUUM ANALYZE")
+        config = Path(folder, "afterwork.toml")
+        config.touch()
+        yield url, app, database, config
+
+
+def timed(work):
+    """The answer and the milliseconds. A first run that is slow has little warming up in it, and so stands."""
+    started = time.perf_counter()
+    answer = work()
+    first = time.perf_counter() - started
+    return answer, 1000 * (first if first > 1 else median_seconds(work, 3))
+
+
+@cache
+def timed_query(database, query, values):
+    """The plain rows never change."""
+    return timed(lambda: database.execute(query, values or None).fetchall())
 
 
 def compare(database, work, ours, query, target=None, *values, size=len):
     """Both must give as much."""
-
-    def theirs():
-        return database.execute(query, values or None).fetchall()
-
-    found = ours()
-    if not 0 < (len(found) if size is len else found) == size(theirs()):
+    (found, our_time), (rows, their_time) = timed(ours), timed_query(database, query, values)
+    count = len(found) if size is len else found
+    if not 0 < count == size(rows):
         raise ValueError(f"the two answers differ: {work}")
-    times = [1000 * median_seconds(one, 3) for one in (ours, theirs)]
-    row(
-        work.format(len(found) if size is len else found),
-        times[0],
-        "plain rows",
-        times[1],
-        target,
-        unit=" ms",
-        lower_is_better=True,
-    )
+    row(work.format(count), our_time, "plain rows", their_time, target, unit=" ms", lower_is_better=True)
 
 
 def counts(app, database, state, target):
@@ -121,46 +159,50 @@ def bytes_added(database, jobs):
         yield f"| {name} | {total / jobs:.1f} |"
 
 
+def durations(bench, url, database, config, jobs, state, function="approx_quantile"):
+    theirs = 1000 * jobs / timed_query(database, _THEIR_P95, ())[1]
+    took, peak = sorted(p95(url, config, function) for _ in range(bench.rounds))[bench.rounds // 2]
+    verdict = "" if jobs / took >= 400_000 else ", missed"
+    row(f"p95 by task, `{function}`, {state}, jobs/s (400,000{verdict})", jobs / took, "plain rows", theirs)
+    tenth = p95(url, config, function, "--finished-after", f"{(DAY + jobs * _STEP // 10) // SECOND}s ago")[1]
+    row("Its peak memory", peak, "a tenth of the jobs", tenth, unit=" MB", lower_is_better=True)
+
+
 def measure(bench):
     jobs = bench.size(2_000_000) // _BATCH * _BATCH
-    with (
-        bench.database() as url,
-        App(url) as app,
-        baselines.connect(url) as database,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        app.migrate()
-        order, config = load(app, database, jobs), Path(folder, "afterwork.toml")
-        config.touch()
-        theirs = jobs / median_seconds(lambda: database.execute(_THEIR_P95).fetchall(), 3)
-
-        def durations(state, functions=("approx_quantile",)):
-            for function in functions:
-                took, peak = sorted(p95(url, config, function) for _ in range(3))[1]
-                verdict = "" if jobs / took >= 400_000 else ", missed"
-                row(f"p95 by task, `{function}`, {state}, jobs/s (400,000{verdict})", jobs / took, "plain rows", theirs)
-                tenth = p95(url, config, function, "--finished-after", f"{DAY // SECOND + jobs // 100}s ago")[1]
-                row("Its peak memory", peak, "a tenth of the jobs", tenth, unit=" MB", lower_is_better=True)
-
+    order = orders(_BATCH, jobs // 2 // _BATCH * _BATCH)[500]
+    with loaded(bench, jobs) as (url, app, database, config):
+        time_durations = partial(durations, bench, url, database, config, jobs)
         heading(f"Questions about {jobs:,} jobs")
         counts(app, database, "finished", 0.7)
         searches(app, database, order, "finished", None)
-        durations("finished")
+        time_durations("finished")
         archiving = seconds(lambda: app.archive.run(policy=ArchivalPolicy(archive_after="0s")))
-        summing = seconds(app.archive.run_scheduled_pass)
+        summing = sum(shared_out(add_summaries, url, [*catalog.headers(app.context.db)]))
+        app.archive.run_scheduled_pass()
         database.execute("VACUUM ANALYZE")
         counts(app, database, "archived", 5)
         searches(app, database, order, "archived", 2)
         tag, query = order["customer"]["id"], "SELECT * FROM jobs WHERE payload #>> '{customer,id}' = %s"
         compare(database, "A rare tag, archived", partial(app.jobs.list, tag=f"customer:{tag}"), query, 20, str(tag))
-        durations("archived", ("approx_quantile", "quantile_cont"))
-        sizes = [*bytes_added(database, jobs)]
-        config.write_text(f'[archive]\ntarget = "cold"\n[tiers.cold]\nurl = "{Path(folder, "cold").as_uri()}"\n')
+        time_durations("archived")
+        time_durations("archived", "quantile_cont")
+        print("\n| Stored | Bytes for each job |\n|---|--:|", *bytes_added(database, jobs), sep="\n")
+    print(f"\nArchiving took {archiving / jobs * 1e6:.1f} µs a job, summaries {summing / jobs * 1e6:.1f} µs of CPU.")
+
+
+def measure_parquet(bench):
+    """A section of its own, since moving the jobs there takes as long as all other set-up."""
+    jobs = bench.size(2_000_000) // _BATCH * _BATCH
+    with loaded(bench, jobs) as (url, app, database, config):
+        app.archive.run(policy=ArchivalPolicy(archive_after="0s"))
+        cold = config.with_name("cold").as_uri()
+        config.write_text(f'[archive]\ntarget = "cold"\n[tiers.cold]\nurl = "{cold}"\n')
         for words in (["migrate"], ["archive", "pass"]):
             line = [sys.executable, "-m", "afterwork", *words, "-u", url, "--config", config]
             subprocess.run(line, check=True, capture_output=True)
         if app.archive.stats().by_tier["cold"].jobs_archived != jobs:
             raise ValueError("not every job has reached Parquet")
-        durations("in Parquet")
-    print("\n| Stored | Bytes for each job |\n|---|--:|", *sizes, sep="\n")
-    print(f"\nArchiving took {archiving / jobs * 1e6:.1f} µs a job, and summaries {summing / jobs * 1e6:.1f} µs.")
+        database.execute("VACUUM ANALYZE")
+        heading(f"SQL on {jobs:,} jobs in Parquet")
+        durations(bench, url, database, config, jobs, "in Parquet")
