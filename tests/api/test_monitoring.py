@@ -100,7 +100,8 @@ def test_a_killed_worker_is_silent_then_lost_and_keeps_its_jobs(app, processes, 
     assert count(app, "workers") == 0
 
 
-def test_status_says_which_tiers_can_be_reached(make_app):
+def test_status_says_which_tiers_can_be_reached(make_app, monkeypatch):
+    monkeypatch.setattr(reachability, "BRIEF_WAIT", 5)
     settings = tiers_to("sqlite:///warm.db", folder_url())
     app = make_app("sqlite:///queue.db", settings=settings)
     passes(app)
@@ -126,6 +127,26 @@ def test_a_tier_that_hangs_is_down_and_is_asked_once(make_app, monkeypatch):
     answer.set()
     wait_until(lambda: asked)
     assert asked == [True]
+
+
+def test_only_the_first_status_waits_for_a_slow_tier(make_app, monkeypatch):
+    app, answer = make_app("sqlite:///queue.db", settings=tiers_to("sqlite:///warm.db")), threading.Event()
+    monkeypatch.setattr(reachability, "PATIENCE", 30)
+    monkeypatch.setattr(reachability, "BRIEF_WAIT", 0)
+    tier, answers = app.context.tiers["t1"], []
+
+    def identify():
+        answers.append(answer.wait(20))
+        answer.clear()
+        raise tier.unavailable("timed out")
+
+    assert app.status().tiers[0].state == "up"
+    monkeypatch.setattr(tier, "identify", identify)
+    assert (app.status().tiers[0].state, answers) == ("up", [])
+    answer.set()
+    wait_until(lambda: app.status().tiers[0].state == "down")
+    assert ([app.status().tiers[0].state for _ in range(3)], answers) == (["down"] * 3, [True])
+    answer.set()
 
 
 def test_the_last_verification_is_remembered_where_it_can_be(make_app):

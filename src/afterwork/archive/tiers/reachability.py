@@ -12,12 +12,15 @@ from afterwork.model.results import TierState
 
 # Seconds. A bucket's own timeouts add up to minutes.
 PATIENCE = 5.0
+# How long a caller waits if a recent answer can stand in. A health check may be given only a second.
+BRIEF_WAIT = 0.25
+_RECENT = 600
 
 
 class _Probe(threading.Thread):
-    def __init__(self, tier: Tier, known_as: str | None) -> None:
+    def __init__(self, tier: Tier, known_as: str | None, before: TierState | None) -> None:
         super().__init__(name="afterwork-tier-probe", daemon=True)
-        self.tier, self._known_as, self._deadline = tier, known_as, time.monotonic() + PATIENCE
+        self.tier, self.asked_at, self._known_as, self._before = tier, time.monotonic(), known_as, before
         self._problem: str | None = f"Tier {tier.name} has not answered within {PATIENCE:g}s."
         self.start()
 
@@ -29,13 +32,16 @@ class _Probe(threading.Thread):
             self._problem = str(error)
 
     def state(self) -> TierState:
-        self.join(max(0, self._deadline - time.monotonic()))
+        wait = BRIEF_WAIT if self._before else PATIENCE
+        self.join(max(0, self.asked_at + wait - time.monotonic()))
+        if self._before and self.is_alive() and time.monotonic() < self.asked_at + PATIENCE:
+            return self._before
         problem = self._problem
         return TierState(self.tier.name, "down" if problem else "up", problem)
 
 
 class Reachability:
-    """A tier that hangs is asked by one thread, and holds up only the first callers."""
+    """A tier that is slow is asked by one thread, and its last answer stands meanwhile."""
 
     def __init__(self, context: ArchiveContext) -> None:
         self._context = context
@@ -55,7 +61,10 @@ class Reachability:
         except AfterworkError as error:  # such as a URL in a variable that only the workers have
             return TierState(name, "unknown", str(error))
         with self._lock:
-            probe = self._probes.get(name)
-            if not (probe and probe.tier is tier and probe.is_alive()):
-                probe = self._probes[name] = _Probe(tier, known_as)
+            last, before = self._probes.get(name), None
+            if last and last.tier is tier:
+                if last.is_alive():
+                    return last
+                before = last.state() if time.monotonic() - last.asked_at < _RECENT else None
+            probe = self._probes[name] = _Probe(tier, known_as, before)
             return probe
