@@ -1,7 +1,7 @@
 """Finds jobs by a part of their ids: the end, which is random, or the start, which is a time."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 from sqlalchemy import String, cast, select
@@ -17,7 +17,7 @@ def ending_with(tx: Tx, end: str) -> tuple[list[str], list[Segment]]:
     """The ids of the rows that end so, and the segments that may have such a job."""
     queries = [select(table.c.id).where(cast(table.c.id, String).endswith(end)) for table in (finished, jobs)]
     marked = select(locators.c.segment_id).where(tx.dialect.contains(locators.c.fingerprints, id_fingerprints([end])))
-    return [job_id for query in queries for job_id in tx.column(query)], _headers(tx, tx.column(marked))
+    return [job_id for query in queries for job_id in tx.column(query)], catalog.by_ids(tx, tx.column(marked))
 
 
 def rows_between(tx: Tx, low: str, high: str, needle: bytes, *, most_read: int, limit: int) -> tuple[list[str], bool]:
@@ -33,7 +33,7 @@ def rows_between(tx: Tx, low: str, high: str, needle: bytes, *, most_read: int, 
 
 def segments_between(tx: Tx, low: str, high: str, limit: int) -> list[Segment]:
     overlap = locators.c.low_id.between(hour_range(low)[0], high), locators.c.high_id >= low
-    return _headers(tx, tx.column(select(locators.c.segment_id).where(*overlap).distinct().limit(limit)))
+    return catalog.by_ids(tx, tx.column(select(locators.c.segment_id).where(*overlap).distinct().limit(limit)))
 
 
 def seemingly_kept(tx: Tx, ids: Sequence[str]) -> set[str]:
@@ -49,8 +49,3 @@ def seemingly_kept(tx: Tx, ids: Sequence[str]) -> set[str]:
                 marks = split_fingerprints(fingerprints)
                 kept.update(one for one in within if id_fingerprints([one]) in marks and one not in (removed or ""))
     return kept
-
-
-def _headers(tx: Tx, ids: Iterable[str]) -> list[Segment]:
-    query = select(*catalog.HEADER).where(tx.among(segments.c.id, ids))
-    return [catalog.to_segment(row) for row in tx.rows(query)] if ids else []

@@ -138,8 +138,7 @@ def segments_by_id(tx: Tx, ids: Sequence[str]) -> list[Segment]:
         for segment_id, fingerprints in tx.rows(query):
             if any(mark in fingerprints for mark in marks):
                 candidates.add(segment_id)
-    query = select(*catalog.HEADER).where(tx.among(segments.c.id, candidates))
-    return [catalog.to_segment(row) for row in tx.rows(query)] if candidates else []
+    return catalog.by_ids(tx, candidates)
 
 
 def may_match(tx: Tx, wanted: Filter, probes: Probes, segment_ids: Iterable[str]) -> list[str]:
@@ -183,8 +182,7 @@ def _pieces(
     found = {tuple(row) for row in (*ahead, *across)}
     if not found:
         return [], edge
-    header_rows = tx.rows(select(*catalog.HEADER).where(tx.among(segments.c.id, {row[2] for row in found})))
-    headers = {row.id: catalog.to_segment(row) for row in header_rows}
+    headers = {segment.id: segment for segment in catalog.by_ids(tx, {row[2] for row in found})}
     return [Piece(low_id, high_id, headers[segment_id]) for low_id, high_id, segment_id in found], edge
 
 
