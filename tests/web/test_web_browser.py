@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from web_support import BIG, serving_on_a_thread
 
 from conftest import missing
-from support import add_finished
+from support import add_finished, wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
 
@@ -171,6 +171,19 @@ def test_ticks_and_open_sections_outlast_updates(sqlite_app, still_page):
     page.get_by_label(f"Select job {first}").press("Space")
     update(page)
     expect(page.locator(f"#job-{second}")).to_have_count(0)
+
+
+def test_a_page_that_is_slow_to_make_is_asked_for_less_often(still_page):
+    page, asked = still_page, []
+    page.goto("/workers")
+    page.route("**/workers", lambda request: asked.append(request))
+    page.evaluate("() => { const set = setTimeout; setTimeout = (run, ms, how) => set(run, (window.ms = ms), how) }")
+    with page.expect_request("**/workers"):
+        page.clock.run_for(5000)
+    page.clock.run_for(4000)
+    wait_until(lambda: page.evaluate("() => true") and asked)
+    asked[0].continue_()
+    assert wait_until(lambda: (ms := page.evaluate("() => ms")) != 8000 and ms) == 16_000
 
 
 def test_the_live_mark_is_true(sqlite_app, still_page):

@@ -4,6 +4,8 @@
 
 const LATE_MS = 8000;
 const GIVE_UP_MS = 30000;
+// A page that is slow to make rests so many times as long, since the database may be in trouble already.
+const REST = 4;
 const AIMING_MS = 2000;
 const PLACE = "afterwork-place";
 
@@ -85,10 +87,13 @@ let wake = () => {};
 
 async function keepUpToDate() {
   report("live");
-  for (let main; (main = document.querySelector("main[data-refresh]")); ) {
-    await new Promise((resume) => setTimeout((wake = resume), main.dataset.refresh * 1000));
+  for (let main, took = 0; (main = document.querySelector("main[data-refresh]")); ) {
+    const rest = Math.max(main.dataset.refresh * 1000, Math.min(took, LATE_MS) * REST);
+    await new Promise((resume) => setTimeout((wake = resume), rest));
+    const started = Date.now();
     if (document.hidden) report("held");
     else if (!isPaused()) await update(main);
+    took = Date.now() - started;
   }
 }
 
