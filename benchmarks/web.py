@@ -32,7 +32,7 @@ PATHS = (
     *("/jobs?status=cancelled", "/jobs?after={middle}", "/jobs/{oldest}", "/schedules?status=terminated"),
     *("/?last=7d", "/tasks", "/tasks?last=7d", "/workers", "/logs?after={line}", "/logs?before={line}"),
     *("/jobs?before={middle}", "/jobs/{middle}", "/jobs/{live}", "/api/tasks", "/api/workers", "/api/logs"),
-    *("/batches", "/batches/{batch}", "/jobs/{waiting}"),
+    *("/batches", "/batches/{batch}", "/jobs/{waiting}", "/batches?unfinished=yes", "/find?q={short}"),
     *("/api/jobs", "/api/jobs/{oldest}", "/api/archive/jobs", "/api/archive/jobs?after={middle}"),
     *("/api/archive/stats", "/api/journal", "/api/queues", "/api/status", "/health", "/metrics"),
 )
@@ -71,7 +71,7 @@ def _fill(app: App, size: int) -> dict[str, str]:
     history.add_finished(app, LIVE_JOBS)
     _add_counts(app)
     found = {"oldest": ids[0], "middle": ids[len(ids) // 2], "live": str(app.jobs.list(archived=False, limit=1)[0].id)}
-    return found | {"line": _add_logs(app, size // 10)} | _add_batches(app, size // 10_000)
+    return found | {"short": ids[0][-8:], "line": _add_logs(app, size // 10)} | _add_batches(app, size // 10_000)
 
 
 def _add_batches(app: App, batches: int) -> dict[str, str]:

@@ -43,6 +43,7 @@ def test_batches_page_both_ways_and_can_be_cancelled(app):
     (run, _, _), client = payroll(app), client_for(app)
     pages, last = walk(client, client.get("/batches"), "next", "batch")
     assert [len(page) for page in pages] == [50, 2] and rows(follow(client, last, "prev"), "batch") == pages[0]
+    assert rows(client.get("/batches?unfinished=yes"), "batch") == [str(run.id)]
     assert "Cancel batch" not in client_for(app, READER).get(f"/batches/{run.id}").text
     page = client.post(f"/batches/{run.id}/cancel")
     assert "Cancelled 8 jobs." in page.text and part(page, "heading").startswith("payroll 2027-01 cancelled")

@@ -113,6 +113,31 @@ def test_a_failing_queue_comes_first_among_45(sqlite_app):
     assert client.get("/api/tasks").json()["items"][0]["failed"] == 1
 
 
+def test_queues_that_fail_a_little_do_not_hide_one_that_stands_still(sqlite_app):
+    app = sqlite_app
+    task = app.task(name="divide", max_attempts=1)(lambda by: 1 / by)
+    for n in range(14):
+        task.using(queue=f"q{n:02}").enqueue_many({"by": by} for by in range(3))
+    app.run_worker(drain=True)
+    task.using(queue="stuck").enqueue(1)
+    app.queues.pause("stopped")
+    shown = rows(client_for(app).get("/"), "queue")
+    assert len(shown) == 12 and shown[0] == "q00" and {"stuck", "stopped"} <= set(shown)
+
+
+def test_the_retention_mark_is_about_retention(make_app):
+    app = make_app("sqlite:///queue.db", settings=tiers_to(folder_url()))
+    add_finished(app)
+    passes(app)
+    add_echo(app).enqueue(1)
+    app.clock.advance("7h")
+    client = client_for(app)
+    assert not app.status().healthy and "healthy" in part(client.get("/"), "retention")
+    next(Path("cold").rglob("*.parquet")).unlink()
+    app.archive.verify()
+    assert "needs attention" in part(client.get("/"), "retention")
+
+
 def test_a_lost_worker_is_shown_with_its_jobs(sqlite_app):
     app, client = sqlite_app, client_for(sqlite_app)
     job = add_echo(app).enqueue(1)
@@ -128,7 +153,8 @@ def test_a_lost_worker_is_shown_with_its_jobs(sqlite_app):
     assert client.get("/api/workers").json()["items"][0]["job_ids"] == [str(job.id)]
 
 
-def test_archive_shows_tiers_deadlines_and_proof(make_app):
+def test_archive_shows_tiers_deadlines_and_proof(make_app, monkeypatch):
+    monkeypatch.setattr("afterwork.archive.tiers.reachability.BRIEF_WAIT", 5)
     queues = {"signups": {"keep_at_most": "10d"}, "pay": {"redact_after": "5d"}}
     app = make_app("sqlite:///queue.db", settings=tiers_to(folder_url(), queues=queues))
     client = client_for(app)

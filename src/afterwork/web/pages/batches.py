@@ -16,12 +16,17 @@ routes = APIRouter()
 _MOST_FAILURES = 20
 
 
+class BatchSearch(Place):
+    unfinished: bool = False
+
+
 @routes.get("/batches")
 def batches_page(request: Request, app: Core, asked: Asked) -> Response:
-    place = read(Place, asked)
-    if (sheet := place.sheet(app.batches.list(**place.window()))) is None:
-        return go_to(request, "/batches")
-    return render(request, "batches", sheet=sheet)
+    query = read(BatchSearch, asked)
+    wanted = {"unfinished": "yes"} if query.unfinished else {}
+    if (sheet := query.sheet(app.batches.list(unfinished=query.unfinished, **query.window()))) is None:
+        return go_to(request, "/batches", **wanted)
+    return render(request, "batches", sheet=sheet, wanted=wanted)
 
 
 @routes.get("/batches/{batch_id}")

@@ -1,9 +1,12 @@
 """The overview, and the pages of queues, tasks and workers."""
 
+from datetime import timedelta
+from heapq import nlargest
+
 from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
-from afterwork.model.results import QueueInfo
+from afterwork.model.results import QueueInfo, SystemStatus
 from afterwork.model.text import check_choice
 from afterwork.web.pages.charts import RANGES, Chart, Charts
 from afterwork.web.pages.forms import Form
@@ -13,6 +16,7 @@ from afterwork.web.site import Caller, Core, site_of
 routes = APIRouter()
 
 _OVERVIEW_QUEUES = 12
+_OVERVIEW_WAITS = 4
 _OVERVIEW_WORKERS = 8
 _MOST_KEYS = 10
 
@@ -23,7 +27,7 @@ _QueueRow = tuple[QueueInfo, Chart]
 def overview(request: Request, app: Core, last: str = "1h", queue: str | None = None) -> Response:
     status, charts, stats = app.status(site_of(request).max_lag), Charts(app, last), app.archive.stats()
     queues = _with_idle(app, status.queues)
-    worst = sorted([(one, charts.of(one.name)) for one in queues], key=_urgency)[:_OVERVIEW_QUEUES]
+    worst = _worst([(one, charts.of(one.name)) for one in queues])
     # A crash loop must not push every live worker off the list.
     workers = status.lost_workers[: _OVERVIEW_WORKERS // 2] + sorted(status.workers, key=lambda w: w.state == "alive")
     has_work = stats.jobs_archived or any(one.ready or one.running or one.scheduled for one in queues)
@@ -33,13 +37,14 @@ def overview(request: Request, app: Core, last: str = "1h", queue: str | None = 
         system=status,
         queues=queues,
         # Depths change by the second, so they choose the rows but do not order them.
-        rows=sorted(worst, key=lambda row: (-row[1].failure_rate, row[0].name)),
+        rows=sorted(worst, key=lambda row: (-row[1].failure_rate, not row[0].paused, row[0].name)),
         workers=workers[:_OVERVIEW_WORKERS],
         chart=charts.of(queue),
         ranges=RANGES,
         last=last,
         queue=queue,
         stats=stats,
+        is_retention_well=_is_retention_well(status, site_of(request).max_lag),
         is_empty=not (has_work or app.jobs.page(limit=1, archived=False).items),
     )
 
@@ -81,6 +86,25 @@ def _with_idle(app: App, busy: list[QueueInfo]) -> list[QueueInfo]:
     idle = {one.queue for one in app.monitor.durations()} | {task.options.queue for task in app.tasks.values()}
     queues = {name: QueueInfo(name) for name in idle} | {one.name: one for one in busy}
     return [queues[name] for name in sorted(queues)]
+
+
+def _worst(rows: list[_QueueRow]) -> list[_QueueRow]:
+    """Some places are kept for the longest waits, since every busy queue may fail a little."""
+    waiting = [queue for queue, _ in rows if queue.paused or queue.oldest_wait_seconds]
+    longest = {queue.name for queue in nlargest(_OVERVIEW_WAITS, waiting, key=lambda one: one.oldest_wait_seconds)}
+    return sorted(rows, key=lambda row: (row[0].name not in longest, _urgency(row)))[:_OVERVIEW_QUEUES]
+
+
+def _is_retention_well(status: SystemStatus, max_lag: timedelta) -> bool:
+    behind = [*(lag.seconds for lag in status.lag), *(source.lag_seconds or 0 for source in status.sources)]
+    return not (
+        max(behind, default=0) > max_lag.total_seconds()
+        or (status.last_pass and status.last_pass.errors)
+        or (status.last_verification and status.last_verification.problems)
+        or any(tier.state == "down" for tier in status.tiers)
+        or any(deadline.obstacle for deadline in status.deadlines)
+        or any(source.error for source in status.sources)
+    )
 
 
 def _urgency(row: _QueueRow) -> tuple[float, ...]:
