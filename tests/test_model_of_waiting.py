@@ -74,6 +74,15 @@ class Model:
         job.waits = not job.attempts
         self.release()
 
+    def go_ahead_of_followers(self, job_id):
+        order, after_it = [*self.jobs], {job_id, self.jobs[job_id].batch}
+        waiting = {key: job for key, job in self.jobs.items() if job.unfinished and job.waits}
+        for _ in waiting:
+            after_it |= {one for key, job in waiting.items() if after_it & job.unmet.keys() for one in (key, job.batch)}
+        for key in [key for key in self.of_kind("ordered") if key in after_it - {job_id}][:1]:
+            order.insert(order.index(key), order.pop())
+        self.jobs = {key: self.jobs[key] for key in order}
+
     def members(self, batch):
         return [job for job in (self.jobs | self.purged).values() if job.batch == batch]
 
@@ -286,6 +295,7 @@ class Waiting(RuleBasedStateMachine):
             job.due, job.archived = self.model.hour, False
             self.model.set_status(job_id, "pending")
             self.model.add(job_id, job)
+            self.model.go_ahead_of_followers(job_id)
             self.let_a_worker_look()
 
     @rule(place=picks)

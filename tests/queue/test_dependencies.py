@@ -116,6 +116,22 @@ def test_a_job_is_released_if_its_dependency_ends_inside_the_callers_transaction
     assert count(app, "dependencies") == 0
 
 
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_a_serializable_transaction_that_names_jobs_and_batches_holds_up_no_worker(app, steps):
+    with app.batch("run") as run:
+        first = steps.add("first", batch=run)
+    with other_session(app) as session, running_worker(app, queues=["other"]):
+        session.execution_options(isolation_level="SERIALIZABLE")
+        second = steps.add("second", after=[first, run], connection=session)
+        steps.add("third", after=second, connection=session)
+        try:
+            app.jobs.wait(steps.add("unrelated", queue="other").id, "15s")
+            assert steps.drain() == ["unrelated", "first"]
+        finally:
+            session.commit()
+    assert steps.drain() == ["second", "third"]
+
+
 def test_what_cannot_work_is_refused(sqlite_app):
     steps = Steps(sqlite_app)
     with pytest.raises(JobNotFound, match="no job or batch"):

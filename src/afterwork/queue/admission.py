@@ -15,7 +15,7 @@ from afterwork.model.record import DELETED, Record
 from afterwork.model.segment import Segment
 from afterwork.queue.lifecycle import SHORT_LOCK_WAIT, cancel_waiting
 from afterwork.queue.unblocking import Unblocker, in_chunks
-from afterwork.store import claims, dependencies, parked
+from afterwork.store import batches, claims, dependencies, parked
 from afterwork.store.heads import Head
 from afterwork.store.tables import State
 from afterwork.store.transaction import Tx
@@ -39,7 +39,10 @@ def _admit(context: ArchiveContext, tx: Tx, with_arrivals: bool) -> tuple[bool, 
     unblocker, needless = Unblocker(tx, now), []
     for ids in in_chunks(arrived if with_arrivals else []):
         unblocker.note_keys(parked.lock(tx, ids, State.BLOCKED))
-        if waiting := parked.lock(tx, ids, State.WAITING):
+        waiting = parked.lock(tx, ids, State.WAITING)
+        cancelled = batches.cancelled(tx, {record.batch_id for record in waiting if record.batch_id})
+        needless += [record for record in waiting if record.batch_id in cancelled]
+        if waiting := [record for record in waiting if record.batch_id not in cancelled]:
             needless += _review(context, tx, unblocker, waiting)
     return bool(promoted or arrived), promoted | cancel_waiting(tx, needless, unblocker)
 

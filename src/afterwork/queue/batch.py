@@ -1,6 +1,9 @@
 """`with app.batch(...)`: collects jobs, and adds them in one transaction when the block ends."""
 
+import os
+import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 from uuid import UUID
@@ -31,8 +34,10 @@ class BatchBlock:
         self._holders: dict[str, Record] = {}  # by unique key
         self._contents: dict[str, Target] = {}
         self._after_it: set[str] = set()
+        self._keys_after_it: set[str] = set()  # the ordered ones
         self._undone: set[str] = set()  # by a framework's savepoints
         self._in_transaction = False
+        self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __repr__(self) -> str:
         return f"<Batch {self.name}>"
@@ -71,6 +76,14 @@ class BatchBlock:
         """Returns what will be stored for each: itself, or the job of this block that has its unique key."""
         if connection is not None and connection is not self._connection:
             raise InvalidInput(f"Batch {self.name!r} adds its jobs itself; give the connection to app.batch().")
+        if self._pid != os.getpid():
+            raise Conflict(f"Batch {self.name!r} is open in another process, which alone can enqueue for it.")
+        with self._lock:
+            if self._batches[0].id not in self._enqueuer.open_blocks:
+                raise Conflict(f"The block of batch {self.name!r} has ended; let it wait for all that enqueues for it.")
+            return self._collect(records, batches)
+
+    def _collect(self, records: Sequence[Record], batches: Sequence[BatchRow]) -> list[Record]:
         own_id, mark = self._batches[0].id, self._mark()
         if mark and not self._in_transaction:
             raise InvalidInput(
@@ -82,6 +95,11 @@ class BatchBlock:
                 raise JobNotFound(f"There is no job or batch {undone} to wait for, because it was rolled back.")
             if record.batch_id == own_id and self._after_it.intersection(record.depends_on):
                 raise InvalidInput(f"A member of batch {self.name!r} cannot wait for a job that waits for that batch.")
+            if record.batch_id == own_id and record.ordered and record.limit_key in self._keys_after_it:
+                raise InvalidInput(
+                    f"A job that waits for batch {self.name!r} stands before this member in the ordered key "
+                    f"{record.limit_key!r}, so neither could start; enqueue the members first."
+                )
             if (holder := self._holders.get(record.unique_key or "")) and holder.batch_id != record.batch_id:
                 raise Conflict(f"Job {holder.id} has the unique key {record.unique_key!r}, but another batch or none.")
         if mark:
@@ -108,7 +126,9 @@ class BatchBlock:
         self._contents[record.id] = _JOB
         if not (record.depends_on or record.needs_approval):
             return record
-        self._after_it.update([record.id] if self._after_it.intersection(record.depends_on) else [])
+        if self._after_it.intersection(record.depends_on):
+            self._after_it.add(record.id)
+            self._keys_after_it.update([record.limit_key] if record.ordered and record.limit_key else [])
         targets = {one: self._contents[one] for one in record.depends_on if one in self._contents}
         return replace(record, waiting_for=waits_of(record, targets))
 
@@ -116,7 +136,7 @@ class BatchBlock:
         if self._batches:
             raise Conflict(f"Batch {self.name!r} has been used; call app.batch() again.")
         batch = BatchRow(new_id(), self.name, self._enqueuer.context.clock.micros())
-        self._in_transaction = self._mark() is not None
+        self._in_transaction, self._pid = self._mark() is not None, os.getpid()
         self._take_batches([batch])
         self._after_it.add(batch.id)
         self._enqueuer.open_blocks[batch.id] = self
@@ -124,7 +144,8 @@ class BatchBlock:
 
     def _end(self, failed: bool) -> list[Record] | None:
         """Returns the jobs to add, unless they wait for a block that is still open, which then takes them all."""
-        del self._enqueuer.open_blocks[self._batches[0].id]
+        with self._lock if self._pid == os.getpid() else nullcontext():  # a fork may have copied it locked
+            del self._enqueuer.open_blocks[self._batches[0].id]
         records, self._records, self._holders, self._contents = [*self._records.values()], {}, {}, {}
         if failed:
             return None

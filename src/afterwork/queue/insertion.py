@@ -1,8 +1,8 @@
 """The statements that add jobs, with the rows that say what they wait for. They run on any connection."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
 from sqlalchemy import Table
@@ -12,7 +12,7 @@ from afterwork.archive.query.get import get_jobs
 from afterwork.model.errors import Conflict, JobNotFound
 from afterwork.model.ids import new_id
 from afterwork.model.record import Record
-from afterwork.queue import debounce
+from afterwork.queue import circles, debounce
 from afterwork.store import batches, dependencies, jobs, limit_keys, parked, tables, unique_keys
 from afterwork.store.batches import BatchRow
 from afterwork.store.dependencies import Edge, Target
@@ -21,6 +21,7 @@ from afterwork.store.tables import State
 from afterwork.store.transaction import Tx
 from afterwork.store.waits import waits_of
 
+_T = TypeVar("_T")
 _ROWS_AT_ONCE = 1000
 _UNFINISHED = Target(None)
 
@@ -37,6 +38,7 @@ class Insertion:
         self._context, self._tx, self._now = context, tx, now
         self._dialect, self._ours = context.db.dialect, None if tx else context.db
         self._targets: dict[str, Target] = {}
+        self._joined: set[str] = set()  # batches that are stored already
         self._waiting: list[Record] = []
         self._placed: list[Record] = []  # in their keys
         self._announced: set[str] = set()  # lanes
@@ -44,9 +46,7 @@ class Insertion:
     def add(self, records: Sequence[Record], new_batches: Sequence[BatchRow] = ()) -> Plan[Sequence[Record]]:
         """Returns what is stored for each: the new record, or the one that holds its unique key."""
         yield from self._find_targets(records, new_batches)
-        joined = {record.batch_id for record in records if record.batch_id} - {batch.id for batch in new_batches}
-        for batch_id in (yield from batches.cancelled_plan(self._dialect, joined)) if joined else ():
-            raise Conflict(f"Batch {batch_id} was cancelled, so it takes no more jobs.")
+        self._check_members(records, new_batches)
         holders = yield from self._add_unique([one for one in records if one.unique_key and not one.debounce])
         yield from self._refuse_outside_holders(records, holders, bool(new_batches))
         # In key order, so that two callers cannot deadlock.
@@ -77,15 +77,36 @@ class Insertion:
             return
         found = dict.fromkeys(wanted.intersection([record.id for record in records]), _UNFINISHED)
         found |= {batch.id: Target(None, is_batch=True) for batch in new_batches}
-        found |= yield from dependencies.find_plan(self._dialect, wanted - found.keys())
-        if self._ours and (unseen := wanted - found.keys()):  # the caller's snapshot may be old
-            found |= self._ours.read(lambda tx: tx.run(dependencies.find_plan(tx.dialect, unseen)))
+        found |= yield from self._find_live(wanted - found.keys())
         if elsewhere := sorted(wanted - found.keys()):
             for job_id, (record, *_) in get_jobs(self._context, elsewhere).items():
                 found[job_id] = Target(record.status if record.finished_at else None)
         for unknown in sorted(wanted - found.keys()):
             raise JobNotFound(f"There is no job or batch {unknown} to wait for, so nothing was enqueued.")
         self._targets = found
+
+    def _find_live(self, ids: set[str]) -> Plan[dict[str, Target]]:
+        # At SERIALIZABLE, MySQL would keep the rows and gaps that a caller reads locked.
+        reads_lock = self._ours and self._dialect.name == "mysql"
+        found = {} if reads_lock else (yield from dependencies.find_plan(self._dialect, ids))
+        if self._ours and (unseen := ids - found.keys()):  # the caller's snapshot may be old
+            found |= self._read(lambda tx: tx.run(dependencies.find_plan(tx.dialect, unseen)))
+        if reads_lock and (unseen := ids - found.keys()):
+            found |= self._read(lambda tx: dependencies.find_uncommitted(tx, unseen))
+        return found
+
+    def _check_members(self, records: Sequence[Record], new_batches: Sequence[BatchRow]) -> None:
+        joined = {record.batch_id for record in records if record.batch_id} - {batch.id for batch in new_batches}
+        for batch_id in self._read(lambda tx: batches.cancelled(tx, joined)) if joined else ():
+            raise Conflict(f"Batch {batch_id} was cancelled, so it takes no more jobs.")
+        # A single block has checked its own jobs.
+        if (joined or len(new_batches) > 1) and any(record.batch_id and record.depends_on for record in records):
+            circles.refuse_circle(records, self._read(lambda tx: {one: circles.followers(tx, [one]) for one in joined}))
+        self._joined = joined
+
+    def _read(self, work: Callable[[Tx], _T]) -> _T:
+        """Never on the caller's connection."""
+        return work(self._tx) if self._tx else self._context.db.read(work)
 
     def _add_unique(self, records: Sequence[Record]) -> Plan[dict[str, Record]]:
         """Returns the holder of each key that was met, by the id of the job that was left out."""
@@ -117,12 +138,14 @@ class Insertion:
         for place, record in enumerate(records, start):
             now = revived_at or record.created_at
             row = to_row(record, now, place)
-            if record.limit_key or record.depends_on or record.needs_approval or record.starts_when == "failed":
+            if record.limit_key or record.batch_id in self._joined or _may_wait(record):
                 row = self._park(record, row, now)
             yield row
 
     def _park(self, record: Record, row: jobs.Row, now: int) -> jobs.Row:
-        if not record.attempts and (self._unmet(record) or record.lacks_approval or record.starts_when == "failed"):
+        held = self._unmet(record) or record.lacks_approval or record.starts_when == "failed"
+        # A batch may be cancelled before its new member has committed, so a worker looks at that first.
+        if (held and not record.attempts) or record.batch_id in self._joined:
             self._waiting.append(record)
             self._placed += [record] if record.ordered else []
             return parked.park(row, State.WAITING, now)
@@ -144,12 +167,24 @@ class Insertion:
         if edges:
             yield from self._insert(tables.dependencies, Edge._fields, edges)
         if self._placed:
-            ordered = [record for record in self._placed if record.ordered]
-            now = (yield from limit_keys.next_place_plan(self._dialect, self._context.clock, ordered)) if ordered else 0
             places = [
-                limit_keys.place_row(one, now if one.ordered else one.run_at or one.created_at) for one in self._placed
+                limit_keys.place_row(one, one.run_at or one.created_at) for one in self._placed if not one.ordered
             ]
+            places += yield from self._places_in_order([record for record in self._placed if record.ordered])
             yield from self._insert(tables.key_places, limit_keys.PLACE_COLUMNS, places)
+
+    def _places_in_order(self, records: Sequence[Record]) -> Plan[list[tuple[str, str, str, int]]]:
+        """At the back of the key, unless that is behind a job which waits for them."""
+        if not records:
+            return []
+        back, rows = (yield from limit_keys.next_place_plan(self._dialect, self._context.clock, records)), []
+        awaited = {one.id: one for one in records if self._now or one.batch_id in self._joined}
+        ahead = self._read(lambda tx: circles.places_ahead(tx, [*awaited.values()])) if awaited else {}
+        for record in records:
+            back += bool(record.depends_on)  # so that there is a place just before it
+            place = ahead.get(limit_keys.lane_of(record), back) if record.id in awaited else back
+            rows.append(limit_keys.place_row(record, place))
+        return rows
 
     def _count(self, members: Sequence[Record], new_batches: Sequence[BatchRow]) -> Plan[None]:
         totals = Counter([record.batch_id for record in members])

@@ -14,7 +14,6 @@ from sqlalchemy import func, select
 from afterwork.model.instants import SECOND
 from afterwork.model.results import OpenBatches
 from afterwork.store.dialects.base import Dialect
-from afterwork.store.session import Plan
 from afterwork.store.statements import Statement
 from afterwork.store.tables import additions_by_batch, batch_additions, batches
 from afterwork.store.transaction import Tx
@@ -68,9 +67,8 @@ def existing(tx: Tx, ids: Iterable[str]) -> set[str]:
     return set(tx.column(select(batches.c.id).where(tx.among(batches.c.id, ids))))
 
 
-def cancelled_plan(dialect: Dialect, ids: Iterable[str]) -> Plan[list[str]]:
-    rows = yield select(batches.c.id, batches.c.cancelled_at).where(dialect.among(batches.c.id, list(ids))), None
-    return [str(batch_id) for batch_id, at in rows if at]
+def cancelled(tx: Tx, ids: Iterable[str]) -> set[str]:
+    return {batch_id for batch_id, at in _cancellations(tx, ids) if at}
 
 
 def get(tx: Tx, batch_id: str) -> BatchRow | None:
@@ -118,6 +116,11 @@ def _count_additions(tx: Tx, rows: Sequence[BatchRow]) -> list[str]:
 def _lock(dialect: Dialect) -> Any:
     query = select(batches).where(dialect.among_listed(batches.c.id, "ids"))
     return dialect.by_id(query).order_by(batches.c.id).with_for_update()
+
+
+@Statement
+def _cancellations(dialect: Dialect) -> Any:
+    return dialect.by_id(select(batches.c.id, batches.c.cancelled_at)).where(dialect.among_listed(batches.c.id, "ids"))
 
 
 @Statement

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, literal, null, select, union_all, update
 
+from afterwork.model.record import Record, decode_record
 from afterwork.store.dialects.base import Dialect
 from afterwork.store.session import Plan
 from afterwork.store.statements import Statement
@@ -46,6 +47,12 @@ def find_plan(dialect: Dialect, ids: Collection[str]) -> Plan[dict[str, Target]]
     return {str(found): Target(outcome, bool(is_batch)) for found, outcome, is_batch in rows}
 
 
+def find_uncommitted(tx: Tx, ids: Collection[str]) -> dict[str, Target]:
+    """For MySQL: the jobs and batches that a caller has just added."""
+    tx.dialect.run(tx, "SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")  # for one statement
+    return {one: target._replace(outcome=None) for one, target in tx.run(find_plan(tx.dialect, ids)).items()}
+
+
 def lock_ended(tx: Tx, ids: Collection[str]) -> dict[str, str | None]:
     """The outcomes of finished jobs and of batches, which then cannot change. It passes over locked ones."""
     return dict([*_lock_finished(tx, ids), *_lock_batches(tx, ids)])
@@ -63,6 +70,12 @@ def some_on_target(tx: Tx, target_id: str, limit: int) -> list[str]:
     """The ids of some jobs that come after it, and are not released yet."""
     query = select(dependencies.c.job_id).where(dependencies.c.target_id == target_id).limit(limit)
     return tx.column(tx.dialect.using(query, dependencies_by_target))
+
+
+def some_dependents(tx: Tx, target_ids: Collection[str], limit: int) -> list[Record]:
+    query = select(dependencies.c.job_id).where(tx.among(dependencies.c.target_id, target_ids)).limit(limit)
+    ids = set(tx.column(tx.dialect.using(query, dependencies_by_target)))
+    return [*map(decode_record, tx.column(select(jobs.c.record).where(tx.among(jobs.c.id, ids))))] if ids else []
 
 
 def set_outcomes(tx: Tx, edges: Sequence[Edge]) -> None:

@@ -90,6 +90,12 @@ def move_plan(places: Sequence[tuple[Record, int]]) -> Plan[None]:
         yield statement.values(place=bindparam("at", type_=BigInteger)), moved
 
 
+def first_places(tx: Tx, job_ids: Collection[str]) -> dict[str, int]:
+    """Of these jobs, in each lane."""
+    query = select(key_places.c.lane, key_places.c.place).where(tx.among(key_places.c.id, job_ids))
+    return dict(sorted(map(tuple, tx.rows(query)), reverse=True)) if job_ids else {}
+
+
 def remove_places(tx: Tx, job_ids: Iterable[str]) -> None:
     tx.delete(key_places, job_ids)
 
