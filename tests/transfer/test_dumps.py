@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterwork.model.ids import retimed
+from afterwork.model.instants import to_micros
 from afterwork.model.reprs import read_repr
 from afterwork.transfer import cells, files, plain_json
 from support import AT_ONCE, folder_url, ids, passes, tiers_to
@@ -183,3 +185,16 @@ def test_the_order_of_its_keys_does_not_make_a_job_another(sqlite_app):
         row = {"id": 7, "task": "t", "status": "failed", "finished_at": day, "payload": payload}
         load(sqlite_app, json.dumps(row), "in.jsonl")
     assert [len(job.attempts) for job in sqlite_app.jobs.find()] == [2]
+
+
+@pytest.mark.parametrize("order", [("dump.csv", "old.jsonl"), ("old.jsonl", "dump.csv"), ("old.jsonl", "new.jsonl")])
+def test_a_job_is_here_once_whichever_release_gave_it_its_id(make_app, order):
+    Path("dump.csv").write_text(
+        "id,task,status,created_at,finished_at\n7,pay,ok,2025-03-14 09:00:00,2025-03-14 10:00:00"
+    )
+    first, app = make_app("sqlite:///first.db"), make_app("sqlite:///second.db")
+    first.jobs.import_file("dump.csv"), first.jobs.export("new.jsonl")
+    [job] = first.jobs.list()
+    by_finish = retimed(str(job.id), to_micros(job.finished_at))  # as 0.1.0 made it
+    Path("old.jsonl").write_text(Path("new.jsonl").read_text().replace(str(job.id), by_finish))
+    assert [app.jobs.import_file(name).imported for name in order] == [1, 0]

@@ -29,7 +29,7 @@ from afterwork.transfer.columns import FOREIGN, Columns
 from afterwork.transfer.exported import ExportParser
 from afterwork.transfer.files import Chunk, read_chunks
 from afterwork.transfer.foreign import ForeignParser, Rows
-from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake, alias_of
+from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake, alias_in_export, alias_of
 from afterwork.transfer.spool import Spool
 
 _UNREAD_HINTS = [mark.rstrip(b'":') for mark in UNREAD_MARKS]  # which are quicker to look for
@@ -131,7 +131,9 @@ class Import:
                 doubtful = (record for record, line in zip(records, lines, strict=True) if may_be_unread(line))
                 result.unparsed += sum(map(is_partly_unread, doubtful))
             runs: Iterator[object] = (record.id for record in records)
-            if not chunk.is_export:
+            if chunk.is_export:
+                aliases = {at: alias for at, one in enumerate(records) if one.tags and (alias := alias_in_export(one))}
+            else:
                 runs = ((record.id, (record.finished_at or 0) // SECOND) for record in records)
                 if "created_at" in chunk.rows.mapping:
                     aliases = {at: alias for at, alias in enumerate(map(alias_of, records)) if alias}

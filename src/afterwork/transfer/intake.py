@@ -104,9 +104,7 @@ class Intake:
                 return True
             if self._are_of_two_sources(old, new):
                 return False
-            if old.id == new.id:
-                return _is_same_job(old, new)
-            return old.id != alias_of(new) or _has_run(old, new) or _is_same_job(old, new)
+            return old.id not in (new.id, alias_of(new)) or _is_same_job(old, new)
 
         found = [here[one] for one in places if one in here and is_its_own(here[one])]
         for old in (one for one in found if _has_run(one, new)):
@@ -150,9 +148,20 @@ def _is_foreign(record: Record) -> bool:
 
 
 def alias_of(record: Record) -> str | None:
-    """The id that the job has if it came without its time of creation, or through release 0.1.0."""
-    ended = max((record.finished_at or 0) // SECOND, 0)
-    return None if ended == record.created_at // SECOND else retimed(record.id, ended * SECOND)
+    """Its other id. One is from its creation, and one from its finish, as release 0.1.0 and undated rows give it."""
+    born, ended = record.created_at // SECOND, (record.finished_at or 0) // SECOND
+    if born == ended:
+        return None
+    by_finish = retimed(record.id, max(ended, 0) * SECOND)
+    return retimed(record.id, max(born, 0) * SECOND) if by_finish == record.id else by_finish
+
+
+def alias_in_export(record: Record) -> str | None:
+    """A job that began here has none, and nor has a run that was set apart."""
+    seconds = (max(at or 0, 0) // SECOND * SECOND for at in (record.created_at, record.finished_at))
+    return (
+        alias_of(record) if _is_foreign(record) and any(retimed(record.id, at) == record.id for at in seconds) else None
+    )
 
 
 def _places(record: Record, earlier: Earlier) -> list[str]:
@@ -183,7 +192,11 @@ def _is_same_job(old: Record, new: Record) -> bool:
         return False
     first, other = old.attempts[0], new.attempts[0]
     undated = old.created_at == first.finished_at or new.created_at == other.finished_at
-    return undated or _is_same_instant(old.created_at, new.created_at) or first.started_at == other.started_at
+    return (
+        undated
+        or _is_same_instant(old.created_at, new.created_at)
+        or _is_same_instant(first.started_at, other.started_at)
+    )
 
 
 def _says_all_of(old: Record, new: Record) -> bool:
