@@ -115,6 +115,10 @@ def retimed(job_id: str, micros: int) -> str:
     return _bound(micros // 1000, job_id)
 
 
+def is_on_a_second(job_id: str) -> bool:
+    return _milliseconds(job_id) % 1000 == 0
+
+
 def is_derived(job_id: str, seed: str) -> bool:
     return job_id == derived_id(_milliseconds(job_id) * 1000, seed)
 

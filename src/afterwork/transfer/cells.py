@@ -117,8 +117,8 @@ def time(value: Any, name: str, order: DateOrder | None = None, zone: tzinfo = U
 def unwrap(value: Any) -> Any:
     """The JSON that a text holds. Other text stays text, and a pickle is never opened."""
     if type(value) is Raw:
-        value = decode(value)
-        return unwrap(value) if type(value) is str else _untyped(value)
+        read = decode(value)
+        return unwrap(read) if type(read) is str else _untyped(read) if b'"__type__"' in bytes(value) else read
     if type(value) is bytes:
         try:
             return _untyped(decode(value)) if b'"__type__"' in value else decode(value)

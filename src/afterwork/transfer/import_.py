@@ -132,7 +132,7 @@ class Import:
                 result.unparsed += sum(map(is_partly_unread, doubtful))
             runs: Iterator[object] = (record.id for record in records)
             if chunk.is_export:
-                aliases = {at: alias for at, one in enumerate(records) if one.tags and (alias := alias_in_export(one))}
+                aliases = {at: alias for at, one in enumerate(records) if (alias := alias_in_export(one))}
             else:
                 runs = ((record.id, (record.finished_at or 0) // SECOND) for record in records)
                 if "created_at" in chunk.rows.mapping:

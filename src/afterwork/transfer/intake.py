@@ -15,7 +15,7 @@ from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import DatabaseBusy
-from afterwork.model.ids import TAIL, retimed
+from afterwork.model.ids import TAIL, is_on_a_second, retimed
 from afterwork.model.instants import SECOND
 from afterwork.model.matching import SOURCE_TAG, is_imported
 from afterwork.model.record import MAX_ATTEMPTS, NULL, Record, encode_record
@@ -158,10 +158,8 @@ def alias_of(record: Record) -> str | None:
 
 def alias_in_export(record: Record) -> str | None:
     """A job that began here has none, and nor has a run that was set apart."""
-    seconds = (max(at or 0, 0) // SECOND * SECOND for at in (record.created_at, record.finished_at))
-    return (
-        alias_of(record) if _is_foreign(record) and any(retimed(record.id, at) == record.id for at in seconds) else None
-    )
+    has_one = record.tags and record.tags[0].startswith(SOURCE_TAG) and is_on_a_second(record.id)
+    return alias_of(record) if has_one else None
 
 
 def _places(record: Record, earlier: Earlier) -> list[str]:

@@ -10,6 +10,7 @@ from msgspec import Raw
 from afterwork.model.values import is_shallow
 
 _LONGEST = 4000  # bytes, which keeps out a number of more digits than Python reads
+_BRACE, _ESCAPE = b"{\\"
 _WITHOUT_DIGITS = bytes.maketrans(b"E,[", b"e::"), b"0123456789-."
 _ODD_FRACTION = re.compile(rb"\.(?:[0-9]+0[],}]|[0-9]{10}|0000|(?<=[0-9]{6}\.)[0-9]+[],}])")
 _MINUS_ZERO = re.compile(rb"-0[],}]")
@@ -35,14 +36,14 @@ def _compact(value: Any) -> bytes | None:
         text: bytes = msgspec.json.format(value.encode() if type(value) is str else value, indent=-1)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return None
-    return text if text[0] == ord("{") and len(text) <= _LONGEST and is_shallow(text) else None
+    # An escape is looked for here, since it is common, and would have its whole column searched twice.
+    return text if text[0] == _BRACE and len(text) <= _LONGEST and _ESCAPE not in text and is_shallow(text) else None
 
 
 def _is_odd(text: bytes) -> bool:
-    """Whether it may have an escape, one of Celery's typed values, or a number that has another spelling."""
+    """Whether it may have one of Celery's typed values, or a number that has another spelling."""
     return bool(
-        b"\\" in text
-        or (b"_" in text and b"__type__" in text)
+        (b"_" in text and b"__type__" in text)
         or b":e" in text.translate(*_WITHOUT_DIGITS)
         or _ODD_FRACTION.search(text)
         or _MINUS_ZERO.search(text)
