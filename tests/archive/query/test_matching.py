@@ -147,6 +147,20 @@ def test_no_shortcut_hides_a_match():
     assert matches > 1000
 
 
+def lets_through(bits, where):
+    [group] = bloom.probes_for(parse_filter(where=where)).values
+    return any(all(bits[at % len(bits)] in passing for at, passing in one) for one in group)
+
+
+def test_a_long_path_passes_no_more_filters_in_vain_unless_a_key_has_a_dot():
+    others = [{"price": n + 0.5, "mail": f"u{n}@a.example", "n": n} for n in range(300)]
+    bits = bloom.value_bloom(json.dumps(others).encode(), 300)
+    short, long = (sum(lets_through(bits, {path: f"x{n}"}) for n in range(1000)) for path in ("e", "a.b.c.d.e"))
+    assert short == long < 30
+    for key in ("a.b", ".b", "a..b", 'a.b"c', "a.b\\", "a.b,c", 'a".b', "a.é:"):
+        assert lets_through(bloom.value_bloom(json.dumps([{key: "x"}, *others]).encode(), 301), {key: "x"}), key
+
+
 def index_as_version_1(app):
     """Gives each segment the filter that release 0.1.0 made: of the words as they are spelt."""
     for header in catalog.headers(app.context.db):

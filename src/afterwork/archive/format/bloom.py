@@ -3,8 +3,9 @@
 A token sets three bits of one byte, so a database can test for it with one `substr`.
 """
 
+import re
 from collections.abc import Collection, Iterable
-from itertools import combinations, cycle, islice, product, repeat
+from itertools import combinations, cycle, islice, product, repeat, starmap
 from zlib import crc32
 
 import msgspec
@@ -26,6 +27,10 @@ _MOST_FORMS = 400
 _MASKS = bytes(islice(cycle(sum(1 << bit for bit in bits) for bits in combinations(range(8), 3)), 256))
 _PASSING = {mask: bytes(byte for byte in range(256) if not mask & ~byte) for mask in set(_MASKS)}
 _BRACKETS_TO_COMMAS = bytes.maketrans(b"{}[]", b",,,,")
+# Any end of a path may be one key with dots in it, and each such guess lets more segments through in vain. Few payloads
+# have such keys, so a filter says by this token that its own may.
+_DOTTED_KEYS = b"."
+_DOTTED_KEY = re.compile(rb'\.[^".]*+(?:":|(?<=\\)")')
 
 
 def _plain(number: str) -> str | None:
@@ -47,7 +52,7 @@ def tag_bloom(tags: Collection[str]) -> bytes:
 def probes_for(wanted: Filter) -> Probes:
     tags = [_probe(code, code >> 24) for code in _tag_codes((*wanted.tag, *wanted.links))]
     values = [_forms(path, texts) for path, texts in wanted.where]
-    return Probes(tags, [[*map(_value_probes, forms)] for forms in values if forms])
+    return Probes(tags, [[*starmap(_value_probes, forms)] for forms in values if forms])
 
 
 def value_bloom(payloads: bytes, jobs: int) -> bytes:
@@ -55,9 +60,12 @@ def value_bloom(payloads: bytes, jobs: int) -> bytes:
     if len(payloads) > _MOST_PAYLOAD_BYTES * jobs:
         return PASSES_ALL
     try:
-        codes = set(map(crc32, _tokens(msgspec.json.encode(_in_one_spelling(payloads.decode(errors="replace"))))))
+        json = msgspec.json.encode(_in_one_spelling(payloads.decode(errors="replace")))
     except (ValueError, RecursionError):
         return PASSES_ALL
+    codes = set(map(crc32, _tokens(json)))
+    if _DOTTED_KEY.search(json):
+        codes.add(crc32(_DOTTED_KEYS))
     if len(codes) > _MOST_VALUES * jobs + 64:
         return PASSES_ALL
     # With a byte and a half for each distinct token, two probes let about 1.4% of segments through in vain.
@@ -69,8 +77,8 @@ def value_bloom(payloads: bytes, jobs: int) -> bytes:
     return bytes(bloom)
 
 
-def _forms(path: str, texts: tuple[str, ...]) -> list[bytes]:
-    """Each way in which a payload can have one of these values. Empty if they cannot be told."""
+def _forms(path: str, texts: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
+    """Each key and value by which a payload can have one of these values. Empty if they cannot be told."""
     spellings = sorted({*texts, *map(misread, texts), *filter(None, map(plain_number, texts))})
     # A key may itself hold dots, so any end of the path may be the last key.
     keys = sorted(
@@ -79,13 +87,14 @@ def _forms(path: str, texts: tuple[str, ...]) -> list[bytes]:
     extreme = any("e" in (plain_number(text) or "") for text in spellings)  # a payload may spell such a number out
     if extreme or 2 * len(keys) * len(spellings) > _MOST_FORMS:
         return []
-    pairs = product(map(as_json, keys), map(as_json, spellings))
-    return [form % pair for pair in pairs for form in (b"%b:%b", b"%b:[%b]")]
+    values = [form % as_json(text) for text in spellings for form in (b"%b", b"[%b]")]
+    return [*product(map(as_json, keys), values)]
 
 
-def _value_probes(json: bytes) -> list[Probe]:
+def _value_probes(key: bytes, value: bytes) -> list[Probe]:
     """Its longest tokens are the most telling."""
-    codes = map(crc32, sorted(filter(None, _tokens(json)), key=len, reverse=True)[:3])
+    tokens = sorted(filter(None, _tokens(b"%b:%b" % (key, value))), key=len, reverse=True)[:3]
+    codes = map(crc32, [_DOTTED_KEYS, *tokens] if b"." in key else tokens)
     return [probe for code in codes for probe in (_probe(code, code >> 24), _probe(code >> 8, code & 255))]
 
 
