@@ -139,6 +139,32 @@ def test_a_plan_that_has_run_shows_the_same_instants(sqlite_app):
     assert sqlite_app.plans.confirm(plan.id).filter == plan.filter
 
 
+def test_of_two_who_both_found_a_plan_unconfirmed_only_one_runs_it(sqlite_app, monkeypatch):
+    app = sqlite_app
+    add_finished(app, status="dead")
+    plan, write = app.plans.preview("retry", status="dead"), app.context.db.write
+
+    def overtaken(work):
+        monkeypatch.setattr(app.context.db, "write", write)
+        app.plans.confirm(plan.id, by="bob")
+        return write(work)
+
+    monkeypatch.setattr(app.context.db, "write", overtaken)
+    done = app.plans.confirm(plan.id, by="ada")
+    assert (done.summary, done.by) == ("1 job retried.", "bob")
+
+
+def test_an_erasure_that_runs_for_over_an_hour_keeps_its_jobs(sqlite_app):
+    app = sqlite_app
+    add_finished(app, payload=ADA["where"])
+    work = app.plans.begin_confirmed(app.plans.preview("erase", **ADA).id)
+    app.clock.advance("61m")
+    sql(app, f"UPDATE afterwork_plans SET alive_until = {app.clock.micros() + 10**9}")
+    passes(app)
+    work.run()
+    assert app.plans.get(work.id).summary == "1 job erased. The erasure is complete."
+
+
 def test_a_plan_expires(sqlite_app):
     app = sqlite_app
     add_finished(app, status="dead", payload=ADA["where"])

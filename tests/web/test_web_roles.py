@@ -37,6 +37,16 @@ def test_only_an_admin_sees_what_a_hold_looks_for(secretive):
         assert "hush" in client_for(secretive).get(path).text and "iban" in hidden and "hush" not in hidden
 
 
+def test_only_an_admin_sees_a_plans_values_and_its_encrypted_examples(secretive):
+    secretive.task(name="fail", encrypt=True, max_attempts=1)(lambda iban: int(iban)).enqueue("hush")
+    secretive.run_worker(drain=True)
+    plan = secretive.plans.preview("retry", where={"iban": "hush"})
+    admin, reader = client_for(secretive), client_for(secretive, READER)
+    for path in (f"/operations/{plan.id}", f"/api/operations/{plan.id}", "/api/operations"):
+        hidden = reader.get(path).text
+        assert "hush" in admin.get(path).text and "iban" in hidden and "hush" not in hidden
+
+
 def test_an_export_says_what_stays_encrypted_and_is_journalled(secretive):
     admin = client_for(secretive)
     page = admin.get("/jobs").text
