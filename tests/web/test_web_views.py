@@ -121,6 +121,9 @@ def test_queues_that_fail_a_little_do_not_hide_one_that_stands_still(sqlite_app)
     app.run_worker(drain=True)
     task.using(queue="stuck").enqueue(1)
     app.queues.pause("stopped")
+    app.clock.advance("1m")
+    task.using(queue="later").enqueue(1)
+    assert [warning.split()[1] for warning in app.status().warnings] == ["stuck", "later"]
     shown = rows(client_for(app).get("/"), "queue")
     assert len(shown) == 12 and shown[0] == "q00" and {"stuck", "stopped"} <= set(shown)
 

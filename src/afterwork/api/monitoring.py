@@ -64,7 +64,7 @@ class Monitor:
             warnings.append(f"The last verification found {found}. {verified.first_problem}")
         warnings += [
             f"Queue {queue.name} has no worker, and its jobs have waited for {roughly(queue.oldest_wait_seconds)}."
-            for queue in queues
+            for queue in sorted(queues, key=lambda one: -one.oldest_wait_seconds)
             if queue.oldest_wait_seconds and not queue.paused and not workers_of(queue, alive)
         ]
         if oldest and oldest[1] > min(_OLD_TRANSACTION, allowed):
