@@ -128,7 +128,9 @@ def test_focus_and_typing_stay_with_their_row_through_updates_and_changes(sqlite
     row = page.locator("#queue-q35")
     row.get_by_role("button", name="Pause").focus()
     task.using(queue="a new one").enqueue()
+    place = row.bounding_box()["y"]
     update(page)
+    assert abs(row.bounding_box()["y"] - place) < 2
     expect(page.get_by_role("link", name="a new one", exact=True)).to_be_attached()
     scrolled = page.evaluate("() => scrollY")
     page.keyboard.press("Enter")
@@ -169,8 +171,17 @@ def test_ticks_and_open_sections_outlast_updates(sqlite_app, still_page):
     add_finished(sqlite_app, 50)  # which would push the ticked job off the page
     update(page, ends_as="Paused while in use")
     page.get_by_label(f"Select job {first}").press("Space")
+    update(page, ends_as="Paused while in use")  # the keyboard is still in that row
+    page.get_by_label("Select every job").focus()
     update(page)
     expect(page.locator(f"#job-{second}")).to_have_count(0)
+
+    page.goto("/jobs?status=dead")
+    page.get_by_label("Select every job").press("Space")
+    add_finished(sqlite_app, status="dead")
+    update(page)
+    expect(page.get_by_text("2 selected")).to_be_visible()
+    expect(page.get_by_label("Select every job")).not_to_be_checked()
 
 
 def test_a_page_that_is_slow_to_make_is_asked_for_less_often(still_page):

@@ -45,9 +45,15 @@ document.addEventListener("click", ({ target }) => {
   if (target.closest("[data-back]")) history.back();
 });
 
+function showTicks() {
+  const ticked = all("[name=id]:checked").length;
+  all("[data-selected]").forEach((output) => (output.value = `${ticked} selected`));
+  all("[data-select-all]").forEach((box) => (box.checked = ticked === all("[name=id]").length));
+}
+
 document.addEventListener("input", ({ target }) => {
   if (target.matches("[data-select-all]")) all("[name=id]").forEach((box) => (box.checked = target.checked));
-  all("[data-selected]").forEach((output) => (output.value = `${all("[name=id]:checked").length} selected`));
+  showTicks();
 });
 
 document.addEventListener("submit", (event) => {

@@ -12,6 +12,7 @@ const PLACE = "afterwork-place";
 // An id as an attribute, because a form with a field named "id" hides the property.
 const idOf = (element) => element?.getAttribute("id");
 const meaningOf = (button) => `${button.form?.getAttribute("action")} ${button.textContent}`;
+const topOf = (element) => element.getBoundingClientRect().top;
 const isPaused = () => root.dataset.updates === "paused";
 
 // "live", "held" while an update waits for the user, or "down". The mark shows it.
@@ -27,10 +28,10 @@ function selectedRange(main) {
 let aimingUntil = 0;
 document.addEventListener("pointermove", () => (aimingUntil = Date.now() + AIMING_MS));
 
-// Whether the fresh page lacks what is ticked, open or selected, or may put another row's button under the pointer.
+// Whether the fresh page lacks what is in use, or may put another row's button under the pointer.
 function wouldDisturb(main, fresh) {
   const twinOf = (element) => fresh.getElementById(idOf(element.closest("[id]") ?? main));
-  if (all("td input:checked, :popover-open", main).some((element) => !twinOf(element))) return true;
+  if (all("td input:checked, td :focus-visible, :popover-open", main).some((element) => !twinOf(element))) return true;
   const pointed = matchMedia("(hover: hover)").matches && main.querySelector("td :is(button, input):hover")?.closest("tr");
   if (pointed && (Date.now() < aimingUntil || twinOf(pointed)?.rowIndex !== pointed.rowIndex)) return true;
   const range = selectedRange(main);
@@ -50,12 +51,17 @@ function morph(main, fresh) {
   const selected = selectedRange(main)?.toString();
   const isInUse = (node) =>
     node.matches?.(":popover-open, output") || (node.matches?.(FIELD) && (node === focused || isEdited(node)));
+  // Browsers do not keep the scroll with a row of a table that can scroll sideways. This is the innermost part at the top.
+  const anchor = all("[id]", main).findLast((one) => topOf(one) <= 0 && one.getBoundingClientRect().bottom > 0);
+  const anchorTop = anchor && topOf(anchor);
   Idiomorph.morph(main, fresh, {
     callbacks: {
       beforeNodeMorphed: (node) => !isInUse(node),
       beforeAttributeUpdated: (name) => name !== "open" && name !== "checked",
     },
   });
+  if (anchor?.isConnected) scrollBy(0, topOf(anchor) - anchorTop);
+  showTicks();
   // Enter must never press a button that has come to do something else.
   if (focused.matches("button") && meaningOf(focused) !== meaning) focused.blur();
   // A row that moves loses its selected text, and in some browsers its focus.
