@@ -14,7 +14,7 @@ from itertools import pairwise
 import uvloop
 from sqlalchemy import text
 
-from afterwork import App, Limit
+from afterwork import App, Backoff, Limit
 from workload import AT_ONCE, WAIT, Finish, Latency, in_lanes, keyed_payloads, main, paced, payloads, rate_of, report
 
 
@@ -196,7 +196,7 @@ main(
     | {"keys": limited(concurrency=2), "ordered": limited(ordered=True)}
     | {"single_async": lambda *given: awaited(*given, 1), "concurrent": lambda *given: awaited(*given, 100)}
     | {"drain_sync": lambda *given: drain(*given, sync=True), "real": real, "timed": timed}
-    | {"failing": partial(failing, retry_on=()), "retrying": partial(failing, backoff=lambda _: "1h")}
+    | {"failing": partial(failing, retry_on=()), "retrying": partial(failing, backoff=Backoff.exponential("1h"))}
     | {"bulk_unique": partial(bulk, unique_key="pay:{reference}")},
     uvloop.run,
 )
