@@ -27,6 +27,7 @@ from afterwork.queue.lifecycle import add_attempt
 from afterwork.worker.executors.fork_server import flush_output
 from afterwork.worker.hooks import Hook, Manager, aenter, enter
 from afterwork.worker.running_job import RunningJob
+from afterwork.worker.tracebacks import format_error
 
 # Past this many characters of history, a further attempt keeps only a short error, so records stay bounded.
 MAX_HISTORY = 500_000
@@ -151,7 +152,7 @@ class Attempts:
         frames = error.__traceback__
         while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("afterwork."):
             frames = frames.tb_next
-        trace = storable("".join(traceback.format_exception(type(error), error, frames)), MAX_TRACEBACK)
+        trace = storable(format_error(error, frames), MAX_TRACEBACK)
         if job.stop_reason is not None:
             return stopped(job)._replace(traceback=trace)
         after = self._instant(error.after) if isinstance(error, Retry) and error.after is not None else None

@@ -1,0 +1,51 @@
+import traceback
+
+import pytest
+
+from afterwork.worker.tracebacks import format_error
+
+
+def plain(n):
+    return {}[n] if n % 2 else 1 / (n - n)
+
+
+def chained(n):
+    try:
+        plain(n)
+    except Exception as error:
+        error.add_note(f"note {n}")
+        if n == 2:
+            raise ValueError(n)  # noqa: B904
+        raise ValueError(n) from (error if n else None)
+
+
+def grouped(n):
+    raise ExceptionGroup("several", [caught(chained, n), caught(plain, n + 1), OSError("never raised")])
+
+
+def circular(n):
+    first, second = caught(plain, n), caught(plain, n + 1)
+    first.__cause__, second.__cause__ = second, first
+    raise first
+
+
+def deep(n):
+    deep(n - 1) if n > -10 else compile("1 +", "text", "exec")
+
+
+def in_equal_code(n):
+    exec(compile("1 / 0", f"file{n}", "exec"))
+
+
+def caught(function, n):
+    try:
+        function(n)
+    except Exception as error:
+        return error
+
+
+@pytest.mark.parametrize("function", [plain, chained, grouped, circular, deep, in_equal_code])
+def test_a_traceback_reads_as_pythons_own_however_often_it_comes(function):
+    for n in [0, 1, 2, 3] * 2:
+        error = caught(function, n)
+        assert format_error(error, error.__traceback__) == "".join(traceback.format_exception(error))
