@@ -14,7 +14,7 @@ from afterwork.store.transaction import Tx
 
 def add(tx: Tx, records: Iterable[Record]) -> None:
     if ids := sorted(record.id for record in records if record.attempts):
-        tx.execute(tx.dialect.upsert(attempted), [{"id": job_id} for job_id in ids])
+        tx.dialect.add_ids(tx, attempted, ids)
 
 
 def among_ended(records: Iterable[Record]) -> list[str]:

@@ -119,9 +119,9 @@ def requeue(tx: Tx, records: Sequence[tuple[Record, bool]], now: int) -> None:
     for record, suspect in records:
         row = dict(zip(COLUMNS, to_row(record, now), strict=True))
         change = {name: row[name] for name in ("turn", "state", "due_at", "key_id", "record")}
-        changes.append(change | {"job_id": record.id} | ({"turn": SUSPECT_TURN} if suspect else {}))
+        changes.append(change | {"id": record.id} | ({"turn": SUSPECT_TURN} if suspect else {}))
     if changes:
-        tx.execute(update(jobs).where(jobs.c.id == bindparam("job_id")).values(_UNCLAIMED), changes)
+        tx.dialect.update(tx, jobs, changes, _UNCLAIMED)
         tx.dialect.notify(tx)
 
 

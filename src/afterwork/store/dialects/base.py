@@ -108,6 +108,15 @@ class Dialect(ABC):
     def delete(self, session: Session, table: Table, ids: list[str], only: Mapping[str, int | None]) -> int:
         return session.execute(sqlalchemy.delete(table).where(self.among(table.c.id, ids)).filter_by(**only)).rowcount
 
+    def update(self, session: Session, table: Table, rows: Sequence[Params], shared: Params) -> None:
+        """Gives each row, found by its `id`, its own values and the shared ones. The caller holds their locks."""
+        statement = sqlalchemy.update(table).where(table.c.id == sqlalchemy.bindparam("row_id")).values(dict(shared))
+        session.execute(statement, [{"row_id" if k == "id" else k: v for k, v in row.items()} for row in rows])
+
+    def add_ids(self, session: Session, table: Table, ids: list[str]) -> None:
+        """Adds those that are missing, to a table with no other column."""
+        session.execute(self.upsert(table), [{"id": one} for one in ids])
+
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         """An INSERT that, on meeting a key, replaces or adds to these columns; with none it does nothing."""
         return self._upserts(table, replace, add)

@@ -210,6 +210,22 @@ class Postgres(Dialect):
     def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
         session.driver.execute(_insert_sql(table.name, columns), row, prepare=True)
 
+    def update(self, session: Session, table: Table, rows: Sequence[Params], shared: Params) -> None:
+        types = {name: _wire_type(table.c[name]) for name in rows[0] if name != "id"}
+        arrays = ", ".join("%b::bytea[]" if kind == "bytea" else f"%t::{kind}[]" for kind in types.values())
+        changes = ", ".join([*(f"{name} = given.{name}" for name in types), *(f"{name} = %s" for name in shared)])
+        # By address, because with stale statistics a join by id could walk the whole table.
+        statement = (
+            f"UPDATE {table.name} t SET {changes} FROM unnest(%s::uuid[], {arrays}) given(id, {', '.join(types)}), "
+            f"LATERAL (SELECT ctid FROM {table.name} WHERE id = given.id OFFSET 0) found WHERE t.ctid = found.ctid"
+        )
+        ids, columns = self.id_list([row["id"] for row in rows]), [[row[name] for row in rows] for name in types]
+        session.driver.execute(statement, [*shared.values(), ids, *columns])
+
+    def add_ids(self, session: Session, table: Table, ids: list[str]) -> None:
+        statement = f"INSERT INTO {table.name} SELECT unnest(%s::uuid[]) ON CONFLICT DO NOTHING"
+        session.driver.execute(statement, [self.id_list(ids)])
+
     def build_upsert(self, table: Table, replace: Sequence[str], add: Sequence[str]) -> Executable:
         return on_conflict(postgresql.insert(table), replace, add)
 
