@@ -23,6 +23,7 @@ from afterwork.store.waits import waits_of
 
 _T = TypeVar("_T")
 _ROWS_AT_ONCE = 1000
+_KEY = jobs.COLUMNS.index("unique_key")
 _UNFINISHED = Target(None)
 
 
@@ -112,13 +113,27 @@ class Insertion:
         """Returns the holder of each key that was met, by the id of the job that was left out."""
         holders: dict[str, Record] = {}
         for start in range(0, len(records), _ROWS_AT_ONCE):
-            some = self._rows(records[start : start + _ROWS_AT_ONCE], start)
+            some = self._add_with_unused_keys([*self._rows(records[start : start + _ROWS_AT_ONCE], start)])
             rows = [dict(zip(jobs.COLUMNS, row, strict=True)) for row in some]
             found = yield from unique_keys.add_plan(self._dialect, rows, self._ours)
             holders |= {row["id"]: holder for row in rows if (holder := found[row["unique_key"]]).id != row["id"]}
         for added in (self._waiting, self._placed):
             added[:] = [record for record in added if record.id not in holders]
         return holders
+
+    def _add_with_unused_keys(self, rows: list[jobs.Row]) -> list[jobs.Row]:
+        """A quicker way for the usual case. Returns the rows that it left."""
+        if not self._tx or self._dialect.name != "postgresql" or len(rows) == 1:
+            return rows
+        unused = unique_keys.take_unused(self._tx, [row[_KEY] for row in rows])
+        new: list[jobs.Row] = []
+        left: list[jobs.Row] = []
+        for row in rows:
+            (new if row[_KEY] in unused else left).append(row)
+            unused.discard(row[_KEY])
+        if new:
+            self._tx.insert(tables.jobs, jobs.COLUMNS, new)
+        return left
 
     def _refuse_outside_holders(
         self, records: Sequence[Record], holders: dict[str, Record], in_block: bool

@@ -22,6 +22,11 @@ Named = dict[str, Any]  # a row of `jobs`
 Holders = dict[str, Record]  # by digest
 
 _HOLDERS = select(jobs.c.unique_key, jobs.c.record, jobs.c.state)
+_TAKE_UNUSED = (
+    f"WITH made AS (INSERT INTO {unique_keys.name} SELECT unnest(%s::uuid[]) ON CONFLICT DO NOTHING RETURNING id) "
+    "SELECT replace(string_agg(id::text, ','), '-', '') FROM made"
+)
+_HELD_AMONG = f"SELECT unique_key FROM {jobs.name} WHERE unique_key = ANY(string_to_array(%s, ','))"
 _PRUNE_BATCH = 1000
 
 
@@ -46,6 +51,15 @@ def add_plan(dialect: Dialect, rows: Sequence[Named], ours: Database | None) -> 
         # A holder that finished between the two statements has freed its key.
         waiting = {key: row for key, row in waiting.items() if key not in holders}
     return holders
+
+
+def take_unused(tx: Tx, digests: Collection[str]) -> set[str]:
+    """Locks those keys that nobody has or is taking, whose jobs can then be added like any others. PostgreSQL only."""
+    # In key order, as in `add_plan`.
+    made = tx.driver.execute(_TAKE_UNUSED, [tx.dialect.id_list(sorted(digests))]).fetchone()[0]
+    if not made:
+        return set()
+    return set(made.split(",")) - {key for (key,) in tx.driver.execute(_HELD_AMONG, [made])}
 
 
 def lock_plan(dialect: Dialect, keys: Sequence[str], ours: Database | None) -> Plan[list[Record]]:
