@@ -47,6 +47,11 @@ class OperationalLog:
         self.note(level, source, message, job_id)
         self.flush()
 
+    def flush_if_long(self) -> None:
+        """For whoever notes lines so fast that the oldest would be dropped before the next `flush`."""
+        if len(self._unwritten) > _MAX_UNWRITTEN // 4:
+            self.flush()
+
     def flush(self) -> None:
         rows = []
         try:

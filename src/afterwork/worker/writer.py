@@ -97,6 +97,7 @@ class Writer:
         forget = self._state.forget
         for release in batch:
             forget(release.token, release.record.id)
+        self._context.log.flush_if_long()
 
     def _log_failure(self, record: Record) -> None:
         attempt = record.attempts[-1]
