@@ -1,7 +1,10 @@
 import traceback
+from collections import deque
 
 import pytest
 
+from afterwork.context import oplog
+from afterwork.worker import writer
 from afterwork.worker.tracebacks import format_error
 
 
@@ -49,3 +52,13 @@ def test_a_traceback_reads_as_pythons_own_however_often_it_comes(function):
     for n in [0, 1, 2, 3] * 2:
         error = caught(function, n)
         assert format_error(error, error.__traceback__) == "".join(traceback.format_exception(error))
+
+
+def test_every_failure_is_logged_however_fast_they_come(sqlite_app, monkeypatch):
+    monkeypatch.setattr(oplog, "_MAX_UNWRITTEN", 100)
+    monkeypatch.setattr(sqlite_app.context.log, "_unwritten", deque(maxlen=100))
+    monkeypatch.setattr(writer, "BATCH", 0)
+    monkeypatch.setattr(writer, "largest_claim", lambda _: 50)
+    sqlite_app.task(max_attempts=1)(lambda: 1 / 0).enqueue_many([{}] * 400)
+    sqlite_app.run_worker(drain=True)
+    assert len(sqlite_app.monitor.logs(level="error", limit=1000)) == 400

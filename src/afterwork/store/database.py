@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError, DisconnectionError
 from afterwork.model.clock import Clock, elapsed
 from afterwork.model.errors import AfterworkError, DatabaseBusy, DatabaseUnavailable, NotMigrated
 from afterwork.model.forks import at_fork
+from afterwork.model.instants import SECOND
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
 from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode
@@ -28,6 +29,7 @@ _T = TypeVar("_T")
 VERSION_CHECK = 5.0
 _WORKERS_STOP = 60.0
 _DEADLOCK_RETRIES = 20
+_ROUND_TRIPS_KEPT = 60
 # A connection idle for longer is pinged first, so that a restarted server fails no request.
 _TRUSTED_IDLE = 0.5
 
@@ -46,6 +48,7 @@ class Database:
         self.signing_key = signing_key
         self._identity: Identity | None = None
         self._checked_at = 0.0, 0.0
+        self._round_trips: tuple[float, ...] = ()
         # A worker checks the version itself, and must still write its outcomes once it has found itself too old.
         self.workers: set[str] = set()
         self.before_use: Callable[[], None] | None = None  # for the test sandbox
@@ -84,6 +87,12 @@ class Database:
         if self._role == "queue":
             asked_at = elapsed()
             self.clock.synchronise(int((yield select(self.dialect.now), None)[0][0]), asked_at)
+            self._round_trips = (*self._round_trips[-_ROUND_TRIPS_KEPT:], (elapsed() - asked_at) / SECOND)
+
+    @property
+    def round_trip(self) -> float:
+        """In seconds. The least of many, because a busy interpreter makes most look slow."""
+        return min(self._round_trips, default=0)
 
     @property
     def identity(self) -> Identity:

@@ -1,9 +1,8 @@
-"""Claims jobs: enough to fill the free slots, and more only while jobs are short."""
+"""Claims jobs, and hands them to the slots."""
 
 import logging
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from afterwork.store.bounded_reads import is_cut_short, next_limit
 from afterwork.store.claims import ClaimQuery, Terms
 from afterwork.store.heads import HeadQueries
 from afterwork.store.transaction import Tx
+from afterwork.worker.appetite import BATCH, Appetite, largest_claim
 from afterwork.worker.claim_plan import ClaimPlan, Step
 from afterwork.worker.head_reader import HeadReader
 from afterwork.worker.limits import Allowance
@@ -27,9 +27,7 @@ from afterwork.worker.running_job import Claim, RunningJob
 from afterwork.worker.screening import Screening
 from afterwork.worker.state import WorkerState
 
-_LARGEST_CLAIM = 1000
-# In seconds. A worker claims ahead only as many jobs as it finished in the last _HORIZON.
-_HORIZON = 0.1
+# In seconds.
 _LONGEST_ROUND = 0.05
 _POLL = 1.0
 _SHORT_POLL = 0.05
@@ -61,14 +59,14 @@ class Claimer:
         self._name = name
         self._on_drained = on_drained
         self._tasks: Mapping[str, Task[..., Any]] | None = None
-        self._finishes: deque[tuple[float, int]] = deque([(0.0, 0)])
-        self._claim_limit = _LARGEST_CLAIM
+        self._appetite = Appetite(context.db, state, options.concurrency)
+        self._claim_limit = BATCH
         self._lead = _SHORTEST_LEAD
         self._reported_at = self._planned_after = float("-inf")
         self._reported: set[tuple[str, str | None]] = set()
 
     def run_once(self) -> float:
-        if (wanted := self._wanted()) <= 0:
+        if (wanted := self._appetite.wanted(self._lead)) <= 0:
             return _POLL
         if (tasks := self._find_tasks()) is not self._tasks:
             self._compile(tasks)
@@ -97,19 +95,6 @@ class Claimer:
     def _plan_lacks_given_back_jobs(self) -> bool:
         return self._state.gave_back_at > self._planned_after
 
-    def _wanted(self) -> int:
-        state, now = self._state, time.monotonic()
-        self._finishes.append((now, state.quick_finishes))
-        # The oldest sample that is kept lies before the horizon only if none lies within it.
-        while len(self._finishes) > 2 and self._finishes[0][0] < now - max(_HORIZON, self._lead):
-            self._finishes.popleft()
-        since, finished = self._finishes[0]
-        share = min(1, max(_HORIZON, self._lead) / max(now - since, 1e-9))
-        ahead = min(int((state.quick_finishes - finished) * share), 2 * _LARGEST_CLAIM)
-        backlog = max(0, len(state.outbox) - _LARGEST_CLAIM)
-        wanted = self._options.concurrency + ahead - state.in_hand - backlog
-        return min(wanted, _LARGEST_CLAIM) if wanted >= ahead // 2 and not state.holds_too_much else 0
-
     def _compile(self, tasks: Mapping[str, Task[..., Any]]) -> None:
         context, self._plan = self._context, ClaimPlan()
         self._queries = HeadQueries(context.db.dialect, self._options.queues, list(tasks), context.keyring.ids)
@@ -126,7 +111,7 @@ class Claimer:
             raise
         if taken.allowance or taken.verdict.waits:
             self._lead = min(max(_SHORTEST_LEAD, 2 * (time.monotonic() - asked)), self._options.lease / 4, _POLL)
-        self._claim_limit = next_limit(_LARGEST_CLAIM, [line for _, line in taken.rows])
+        self._claim_limit = next_limit(largest_claim(self._context.db), [line for _, line in taken.rows])
         self._update_plan(step, limit, taken)
         self._heads.note_ready(taken.verdict.let_in)
         aside = taken.verdict.put_aside

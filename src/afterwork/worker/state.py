@@ -40,6 +40,7 @@ class WorkerState:
         self.closing = False
         self.on_jobs: Callable[[], None] = _nothing
         self.on_paced = self.on_outcome = self.on_jobs
+        self._idle_before, self._ran_dry_at = 0.0, time.monotonic()
         self._arrivals = itertools.count()
         self._bulky: dict[tuple[int, str], int] = {}
         self._bulky_bytes = 0
@@ -48,6 +49,10 @@ class WorkerState:
     @property
     def in_hand(self) -> int:
         return len(self.running) + len(self.waiting) + len(self.paced)
+
+    def idle_time(self, now: float) -> float:
+        """All the seconds for which it had no job in hand."""
+        return self._idle_before + (0 if self.in_hand else now - self._ran_dry_at)
 
     @property
     def holds_too_much(self) -> bool:
@@ -59,6 +64,8 @@ class WorkerState:
         self, claim: Claim, jobs: list[tuple[int, RunningJob]], starts: dict[str, float], out_of_turn: bool
     ) -> None:
         """`starts` has the times of the jobs that a rate paces."""
+        now = time.monotonic()
+        self._idle_before, self._ran_dry_at = self.idle_time(now), now
         claim.jobs.update({job.record.id: job for _, job in jobs})
         self.claims[claim.token] = claim
         if out_of_turn:
@@ -126,6 +133,8 @@ class WorkerState:
                 heapq.heappush(self.waiting, entry)
 
     def finish(self, job: RunningJob, release: Release) -> None:
+        if not self.waiting:
+            self._ran_dry_at = time.monotonic()
         self.running.discard(job)
         self.outbox.append(release)
         self.on_outcome()

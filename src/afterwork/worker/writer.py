@@ -12,9 +12,9 @@ from afterwork.model.instants import to_datetime
 from afterwork.model.record import NULL, Record
 from afterwork.queue.lifecycle import SHORT_LOCK_WAIT, Release, end_claims
 from afterwork.store import activity
+from afterwork.worker.appetite import BATCH, largest_claim
 from afterwork.worker.state import WorkerState
 
-_LARGEST_BATCH = 2000
 _IDLE = 60.0
 _LOCKED_PAUSE = 0.05
 # In seconds, for jobs that have met a lock before.
@@ -36,7 +36,7 @@ class Writer:
         if not self._unwritten:
             if not (outbox or self._locked):
                 return _IDLE
-            fresh = [outbox.popleft() for _ in range(min(len(outbox), _LARGEST_BATCH))]
+            fresh = [outbox.popleft() for _ in range(min(len(outbox), BATCH + largest_claim(self._context.db)))]
             batches = (self._locked, _NO_WAIT), (fresh, SHORT_LOCK_WAIT)
             self._unwritten, self._locked = [(batch, wait) for batch, wait in batches if batch], []
             self._on_room()
