@@ -569,6 +569,21 @@ def test_a_batch_drops_what_a_savepoint_rolls_back(configure, declared_with, how
 
 
 @only_sqlite
+def test_a_change_that_would_wait_for_its_own_transaction_is_refused_at_once(configure):
+    app = configure()
+    with app.batch("run") as batch:
+        waiting, ended = pay.using(batch=batch).enqueue(1), pay.enqueue(2)
+    app.jobs.cancel(ended.id)
+    with transaction.atomic():
+        pay.enqueue(3)
+        for change, target in (app.jobs.cancel, waiting), (app.jobs.retry, ended), (app.batches.cancel, batch):
+            with pytest.raises(Conflict, match="on_commit"):
+                change(target.id)
+        transaction.on_commit(lambda: app.batches.cancel(batch))
+    assert [job.status for job in app.jobs.find()].count("cancelled") == 2
+
+
+@only_sqlite
 def test_a_batch_refuses_a_transaction_that_would_commit_without_it(configure):
     app = configure()
     with pytest.raises(InvalidInput, match="transaction first"), app.batch("late") as batch, transaction.atomic():

@@ -52,6 +52,7 @@ class Database:
         # A worker checks the version itself, and must still write its outcomes once it has found itself too old.
         self.workers: set[str] = set()
         self.before_use: Callable[[], None] | None = None  # for the test sandbox
+        self.before_write: Callable[[], None] | None = None  # for a framework, whose transaction may have the lock
         event.listen(self.engine, "checkin", _note_idle)
         event.listen(self.engine, "checkout", self._ping_if_idle)
         _open.add(self)
@@ -69,6 +70,8 @@ class Database:
 
     def write(self, work: Callable[[Tx], _T], lock_wait: float = LOCK_WAIT) -> _T:
         """One transaction. After a deadlock `work` runs again, so it must keep no state of its own."""
+        if self.before_write:
+            self.before_write()
         for attempt in count(1):
             try:
                 return self._run_when_ready(work, "write", lock_wait)

@@ -17,8 +17,8 @@ from afterwork.contrib.django.discovery import declared, discover
 from afterwork.contrib.django.marks import mark_of
 from afterwork.contrib.django.options import BackendOptions
 from afterwork.contrib.django.running import runner_of
-from afterwork.contrib.django.transactions import driver_of, in_transaction, on_thread_of_transaction
-from afterwork.model.errors import ConfigError, InvalidInput
+from afterwork.contrib.django.transactions import driver_of, holds_sqlite_lock, in_transaction, on_thread_of_transaction
+from afterwork.model.errors import ConfigError, Conflict, InvalidInput
 
 
 class Bridge:
@@ -56,6 +56,7 @@ class Bridge:
                     self._name = name
                 for task in declared.copy().keys() - self._registered:
                     self._register(task)
+        self._app.context.db.before_write = self._refuse_own_lock  # a new URL brings a new Database
         return self._app
 
     @property
@@ -83,6 +84,13 @@ class Bridge:
     def _join_transaction(self) -> AbstractContextManager[Any]:
         _ = self.app  # a task that was declared at import must follow Django to its test database
         return self.lend_connection() if in_transaction(self.connection) else nullcontext()
+
+    def _refuse_own_lock(self) -> None:
+        if holds_sqlite_lock(self.connection) and self._app.settings.url == self._url:
+            raise Conflict(
+                "This change commits by itself, so on SQLite it would wait for the lock that your atomic() block "
+                "holds; make it after the block, or in transaction.on_commit."
+            )
 
     def _register(self, name: str) -> None:
         options = self.options.of_task(name, getattr(declared[name], "declared_options", {})) | {

@@ -12,6 +12,12 @@ def in_transaction(connection: Any) -> bool:
     return bool(connection.in_atomic_block or (connection.connection is not None and not connection.autocommit))
 
 
+def holds_sqlite_lock(connection: Any) -> bool:
+    if connection.vendor != "sqlite" or not connection.in_atomic_block or connection.is_in_memory_db():
+        return False
+    return getattr(connection, "transaction_mode", None) in ("IMMEDIATE", "EXCLUSIVE")
+
+
 @contextmanager
 def driver_of(connection: Any) -> Iterator[Any]:
     connection.validate_no_broken_transaction()
