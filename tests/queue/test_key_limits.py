@@ -130,7 +130,8 @@ def test_a_job_is_let_in_if_its_key_is_freed_inside_the_callers_transaction(app,
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mysql"])
-def test_a_locked_key_holds_up_no_job_without_one(app):
+def test_a_locked_key_holds_up_no_job_without_one(app, monkeypatch, caplog):
+    monkeypatch.setattr("afterwork.worker.writer._LOCKED_REPORT", 0)
     release = threading.Event()
     keyed = app.task(name="keyed", limit=Limit("key", concurrency=1))(lambda: release.wait(30) and None)
     plain = app.task(name="plain")(lambda: None)
@@ -143,6 +144,7 @@ def test_a_locked_key_holds_up_no_job_without_one(app):
             keyed.enqueue()
             app.jobs.wait(plain.using(delay="0.1s").enqueue().id, "30s")
             assert app.jobs.get(second.id).status == "pending"
+            wait_until(lambda: f"such as {first.id}, cannot be written" in caplog.text, 10)
         wait_until(lambda: app.jobs.count(status="completed") == 4)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from afterwork.context import Context
 from afterwork.model.errors import DatabaseError, DatabaseTimeout, RowRefused
 from afterwork.model.instants import to_datetime
 from afterwork.model.record import NULL, Record
+from afterwork.model.text import counted
 from afterwork.queue.lifecycle import SHORT_LOCK_WAIT, Release, end_claims
 from afterwork.store import activity
 from afterwork.worker.appetite import BATCH, largest_claim
@@ -19,6 +21,8 @@ _IDLE = 60.0
 _LOCKED_PAUSE = 0.05
 # In seconds, for jobs that have met a lock before.
 _NO_WAIT = 0.01
+# In seconds: how long outcomes are locked out before the log says so, and says so again.
+_LOCKED_REPORT = 30.0
 
 
 class Writer:
@@ -28,6 +32,7 @@ class Writer:
         self._on_room = on_room
         self._unwritten: list[tuple[Sequence[Release], float]] = []  # each with how long it may wait for a lock
         self._locked: list[Release] = []
+        self._locked_since = time.monotonic()
         self._tally = activity.Tally()
         self._tally_lock = threading.Lock()
 
@@ -36,6 +41,8 @@ class Writer:
         if not self._unwritten:
             if not (outbox or self._locked):
                 return _IDLE
+            if not self._locked:
+                self._locked_since = time.monotonic()
             fresh = [outbox.popleft() for _ in range(min(len(outbox), BATCH + largest_claim(self._context.db)))]
             batches = (self._locked, _NO_WAIT), (fresh, SHORT_LOCK_WAIT)
             self._unwritten, self._locked = [(batch, wait) for batch, wait in batches if batch], []
@@ -56,6 +63,7 @@ class Writer:
                 self._state.released.update(released)
                 self._locked += locked
                 self._account(_without(batch, locked), refused)
+        self._report_locked()
         self._on_room()
         return 0 if outbox else _LOCKED_PAUSE if self._locked else _IDLE
 
@@ -64,6 +72,15 @@ class Writer:
             tally, self._tally = self._tally, activity.Tally()
         if tally.counts:
             self._context.db.write(lambda tx: activity.add(tx, tally, self._context.clock.micros()))
+
+    def _report_locked(self) -> None:
+        if self._locked and time.monotonic() - self._locked_since >= _LOCKED_REPORT:
+            self._locked_since, first = time.monotonic(), self._locked[0].record.id
+            message = (
+                f"The outcomes of {counted(len(self._locked))}, such as {first}, cannot be written, because another "
+                "transaction holds a lock that they need; the worker goes on trying."
+            )
+            self._context.log.note(logging.WARNING, "database", message, first)
 
     def _narrow_down(self, batch: Sequence[Release], error: DatabaseError) -> list[Sequence[Release]]:
         if len(batch) > 1:
