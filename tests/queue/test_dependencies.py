@@ -5,7 +5,8 @@ import pytest
 from sqlalchemy import text
 
 from afterwork import ArchivalPolicy, Conflict, Fail, InvalidInput, JobNotFound, NotFound, Wait, current_job
-from support import AT_ONCE, count, other_session, running_worker, wait_until
+from afterwork.store import dependencies
+from support import AT_ONCE, count, other_session, run_inline, running_worker, wait_until
 
 SIDE_TABLES = ("jobs", "dependencies", "batch_additions")
 
@@ -130,6 +131,20 @@ def test_a_serializable_transaction_that_names_jobs_and_batches_holds_up_no_work
         finally:
             session.commit()
     assert steps.drain() == ["second", "third"]
+
+
+def test_the_end_of_a_job_reads_little_of_a_large_fan_in(app, steps, monkeypatch):
+    steps.broken = {"7"}
+    ids = steps.task.enqueue_many({"name": str(n)} for n in range(70))
+    last, _ = steps.add("last", after=ids), steps.add("alert", after=ids, when="failed")
+    read, of_jobs = [], dependencies.of_jobs
+    monkeypatch.setattr(dependencies, "of_jobs", lambda *given: read.extend(edges := of_jobs(*given)) or edges)
+    run_inline(app)
+    assert len(read) < 4 * len(ids) and (len(steps.ran), steps.ran[-1]) == (70, "alert")
+    assert steps.waits(last) == [Wait("job", ids[7], "failed")]
+    steps.broken, steps.ran = set(), []
+    app.jobs.retry(ids[7])
+    assert steps.drain() == ["7", "last"] and count(app, "dependencies") == 0
 
 
 def test_what_cannot_work_is_refused(sqlite_app):

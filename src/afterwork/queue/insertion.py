@@ -208,7 +208,7 @@ class Insertion:
                 row.conclude(row.created_at)
             yield from self._insert(tables.batches, batches.COLUMNS, [*map(astuple, rows)])
         if additions := [(new_id(), batch_id, added) for batch_id, added in totals.items()]:
-            yield from self._insert(tables.batch_additions, ("id", "batch_id", "jobs"), additions)
+            yield from self._insert(tables.batch_additions, batches.ADDITION_COLUMNS, additions)
 
     def _unmet(self, record: Record) -> dict[str, Target]:
         targets = {target_id: self._targets.get(target_id, _UNFINISHED) for target_id in record.depends_on}

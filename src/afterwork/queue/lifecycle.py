@@ -179,7 +179,8 @@ def correct_outcomes(tx: Tx, changes: Sequence[tuple[Record, str]], now: int) ->
     note_revived(tx, [record for record, _ in changes if record.finished_at is not None], now)
     unblocker = Unblocker(tx, now)
     ended = [replace(record, status=status) for record, status in changes]
-    cancel_waiting(tx, unblocker.note_ended(ended, awaited=True), unblocker)
+    # The next segment may have a member that its batch has not counted yet.
+    cancel_waiting(tx, unblocker.note_ended(ended, awaited=True, counts_may_change=True), unblocker)
 
 
 def _postponement(record: Record, now: int) -> int:

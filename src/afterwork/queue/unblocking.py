@@ -16,6 +16,7 @@ from afterwork.store.transaction import Tx
 
 _T = TypeVar("_T")
 _RECORDS_AT_ONCE = 500
+_LARGE_FAN_IN = 20
 
 
 class Unblocker:
@@ -26,7 +27,7 @@ class Unblocker:
         self._keyed: dict[str, Record] = {}  # one for each lane
         self._heads: set[Head] = set()
 
-    def note_ended(self, records: Sequence[Record], awaited: bool) -> list[Record]:
+    def note_ended(self, records: Sequence[Record], awaited: bool, counts_may_change: bool = False) -> list[Record]:
         """Returns the dependents that are now needless, for the caller to cancel."""
         tx, keyed = self._tx, [record for record in records if record.limit_key]
         limit_keys.remove_places(tx, [record.id for record in keyed])
@@ -35,16 +36,25 @@ class Unblocker:
         dependencies.remove(tx, dependencies.of_jobs(tx, never_ran))
         # A job that runs again is not marked as awaited, but its dependents may have waited since its last end.
         outcomes = {record.id: record.status for record in records if awaited or record.revivals}
-        outcomes |= {batch.id: batch.outcome for batch in _count(tx, records, 1, self.now) if batch.outcome}
-        return self.note_outcomes(outcomes)
+        ended = {batch.id: batch.outcome for batch in _count(tx, records, 1, self.now) if batch.outcome}
+        if counts_may_change:  # a worker then decides, by what they have become
+            parked.look_again_at(tx, {edge.job_id for edge in dependencies.on_targets(tx, ended)}, self.now)
+        return self.note_outcomes(outcomes if counts_may_change else outcomes | ended)
 
     def note_outcomes(self, outcomes: Mapping[str, str]) -> list[Record]:
-        dependents = sorted({edge.job_id for edge in dependencies.on_targets(self._tx, outcomes)})
-        return [
-            needless
-            for ids in in_chunks(dependents)
-            for needless in self.review(parked.lock(self._tx, ids, State.WAITING), outcomes)
-        ]
+        tx, needless = self._tx, []
+        met: dict[str, list[Edge]] = {}
+        for edge in dependencies.on_targets(tx, outcomes):
+            met.setdefault(edge.job_id, []).append(edge)
+        for ids in in_chunks(sorted(met)):
+            records = parked.lock(tx, ids, State.WAITING)
+            # Reading all that a job waits for, whenever one of those ends, would cost the square of their number.
+            large = [record.id for record in records if len(record.depends_on) > _LARGE_FAN_IN]
+            held = {one for one in large if dependencies.has_more_unfinished(tx, one, len(met[one]))}
+            told = [edge._replace(outcome=outcomes[edge.target_id]) for one in held for edge in met[one]]
+            dependencies.set_outcomes(tx, told)
+            needless += self.review([record for record in records if record.id not in held], outcomes)
+        return needless
 
     def review(
         self, records: Sequence[Record], outcomes: Mapping[str, str | None], edges: Sequence[Edge] | None = None
@@ -107,7 +117,7 @@ def _count(tx: Tx, records: Sequence[Record], step: int, now: int) -> list[Batch
     for batch in rows:
         batch.completed += step * ended[batch.id, True]
         batch.failed += step * ended[batch.id, False]
-        # A restore from backup brings back members that were added after it, which the batch has never counted.
+        # An import may bring members that the batch has never counted.
         batch.total -= min(batch.completed, 0) + min(batch.failed, 0)
         batch.completed, batch.failed = max(batch.completed, 0), max(batch.failed, 0)
         batch.last_job_id = last[batch.id]

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import func, select
 
+from afterwork.model.ids import new_id
 from afterwork.model.instants import SECOND
 from afterwork.model.results import OpenBatches
 from afterwork.store.dialects.base import Dialect
@@ -45,6 +46,7 @@ class BatchRow(Struct):
 
 
 COLUMNS = BatchRow.__struct_fields__
+ADDITION_COLUMNS = ("id", "batch_id", "jobs")
 
 _OPEN = batches.c.finished_at.is_(None)
 
@@ -61,6 +63,13 @@ def save(tx: Tx, rows: Sequence[BatchRow]) -> None:
 def take_additions(tx: Tx, rows: Sequence[BatchRow]) -> None:
     """Brings the totals of locked batches up to date."""
     tx.delete(batch_additions, _count_additions(tx, rows))
+
+
+def add_members(tx: Tx, batch_ids: Sequence[str]) -> None:
+    """One for each id, to those batches that are stored."""
+    added = Counter(batch_ids)
+    if rows := [(new_id(), batch_id, added[batch_id]) for batch_id in (existing(tx, added) if added else ())]:
+        tx.insert(batch_additions, ADDITION_COLUMNS, rows)
 
 
 def existing(tx: Tx, ids: Iterable[str]) -> set[str]:

@@ -6,7 +6,7 @@ A job's rows are changed under that job's lock, so two of its targets that end a
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, literal, null, select, union_all, update
+from sqlalchemy import bindparam, func, literal, null, select, union_all, update
 
 from afterwork.model.record import Record, decode_record
 from afterwork.store.dialects.base import Dialect
@@ -66,6 +66,10 @@ def on_targets(tx: Tx, target_ids: Iterable[str]) -> list[Edge]:
     return [Edge(*row) for row in _on_targets(tx, target_ids)]
 
 
+def has_more_unfinished(tx: Tx, job_id: str, than: int) -> bool:
+    return len(_unfinished.run(tx, job_id=job_id, limit=than + 1)) > than
+
+
 def some_on_target(tx: Tx, target_id: str, limit: int) -> list[str]:
     """The ids of some jobs that come after it, and are not released yet."""
     query = select(dependencies.c.job_id).where(dependencies.c.target_id == target_id).limit(limit)
@@ -92,6 +96,14 @@ def remove(tx: Tx, edges: Iterable[Edge]) -> None:
 @Statement
 def _of_jobs(dialect: Dialect) -> Any:
     query = select(dependencies).where(dialect.among_listed(dependencies.c.job_id, "ids"))
+    return dialect.using(query, dependencies_by_job)
+
+
+@Statement
+def _unfinished(dialect: Dialect) -> Any:
+    # Not `IS NULL`, for which the planner might read the index of outcomes.
+    query = select(dependencies.c.id).where(func.coalesce(dependencies.c.outcome, "") == "")
+    query = query.where(dependencies.c.job_id == bindparam("job_id")).limit(bindparam("limit"))
     return dialect.using(query, dependencies_by_job)
 
 

@@ -190,7 +190,8 @@ def test_after_a_restore_what_had_ended_is_counted_and_the_rest_goes_on(make_app
     finish_payroll(app, run, last)
 
 
-def test_a_member_that_a_restored_batch_never_counted_joins_it_when_it_is_retried(make_app):
+@pytest.mark.parametrize("first_queue", ["a", "z"])  # so that either segment is adopted first
+def test_a_restored_batch_counts_the_members_that_were_added_since_the_backup(make_app, first_queue):
     app, broken = make_app("sqlite:///queue.db", settings=tiers_to(folder_url())), [True]
 
     @app.task(name="step")
@@ -201,15 +202,18 @@ def test_a_member_that_a_restored_batch_never_counted_joins_it_when_it_is_retrie
             raise Fail("broken")
 
     with app.batch("run") as run:
-        step.using(batch=run).enqueue(1)
+        step.using(batch=run, queue=first_queue).enqueue(1)
+    last = step.using(after=run).enqueue(3)
     backup = take_backup(app)
     app.run_worker(drain=True)
     passes(app)
     load_backup(app, backup)
     app.archive.reconcile()
     broken.clear()
+    app.run_worker(drain=True)
+    batch = app.batches.get(run.id)
+    assert (batch.total, batch.completed, batch.failed, app.jobs.get(last.id).status) == (2, 1, 1, "pending")
     assert app.jobs.retry_matching(batch=run.id).retried == 1
-    last = step.using(after=run).enqueue(3)
     app.run_worker(drain=True)
     batch = app.batches.get(run.id)
     assert (batch.total, batch.completed, batch.failed, app.jobs.get(last.id).status) == (2, 2, 0, "completed")

@@ -17,7 +17,7 @@ from afterwork.model.ledger import listed, new_salt
 from afterwork.model.record import Record, decode_record, lines_of
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
-from afterwork.store import attempted, catalog, jobs, journal, ledger, meta
+from afterwork.store import attempted, batches, catalog, jobs, journal, ledger, meta
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -53,7 +53,13 @@ def adopt(
         meta.lock_for_adding_history(tx)
         if catalog.versions(tx, [header.id]):  # a move that was under way has just listed it
             return len(found), 0
-        existing = get_jobs(context, ids, pass_over_missing)
+        missing: list[Segment] = []
+
+        def note_missing(segment: Segment, error: Exception) -> None:
+            pass_over_missing(segment, error)
+            missing.append(segment)
+
+        existing = get_jobs(context, ids, note_missing)
         kept = [
             hit.record.id
             for hit in found
@@ -63,6 +69,10 @@ def adopt(
         take_out(tx, older)
         was = {hit.record.id: hit.record for hit in older}
         ended = [(was[hit.record.id], hit.record.status) for hit in found if hit.record.id in was]
+        unknown = set(kept) - existing.keys()
+        added = _added_members([hit.record for hit in found if hit.record.id in unknown], missing)
+        batches.add_members(tx, [str(record.batch_id) for record in added])
+        ended += [(replace(record, status="pending", finished_at=None), record.status) for record in added]
         correct(tx, [(record, status) for record, status in ended if record.status != status], operation.at)
         if kept:
             removed = tuple(sorted(set(ids).difference(kept)))
@@ -79,6 +89,17 @@ def adopt(
     result.jobs_added += added - superseded
     result.duplicates_removed += superseded + len(found) - added
     return added == len(found)
+
+
+def _added_members(unknown: Sequence[Record], missing: Sequence[Segment]) -> list[Record]:
+    """Those that joined a batch after the backup. One that the backup had in a segment now gone was counted then."""
+    return [
+        record
+        for record in unknown
+        if record.batch_id
+        and record.parent_id
+        and not any(one.created_min <= record.created_at <= one.created_max for one in missing)
+    ]
 
 
 def was_erased(hit: Hit, state: CaughtUp) -> bool:
