@@ -1,6 +1,7 @@
 """Ways in which a move could take too much, or two jobs could pass for one."""
 
 import json
+from datetime import timedelta
 
 import pytest
 from celery import Celery
@@ -95,6 +96,14 @@ def test_a_zone_that_is_set_later_adds_no_attempt(old, reading):
     assert ([len(job.attempts) for job in app.jobs.find()], old.ids()) == ([1], [])
 
 
+def test_rows_that_finished_in_the_future_show_a_wrong_zone(old, reading):
+    app = reading(old=old.source("copy"))
+    old.add(1, ended=f"{app.clock.now() + timedelta(hours=9, minutes=-1):%Y-%m-%d %H:%M:%S}")
+    assert ("check its timezone" in take(app).warnings[0], numbers(app)) == (True, [])
+    mended = take(reading(old=old.source("copy", timezone="Asia/Tokyo")))
+    assert (mended.warnings, mended.taken) == ([], 1)
+
+
 def test_celery_on_postgresql_writes_times_in_the_servers_zone(new_database, reading):
     url = new_database("postgresql")
     run_sql(url, f"ALTER DATABASE {make_url(url).database} SET timezone = 'America/Los_Angeles'")
@@ -155,9 +164,9 @@ def test_a_source_that_stops_answering_holds_up_no_other(old, reading, monkeypat
     old.add(1)
     tally = ForeignTable.tally
 
-    def tally_in_silence(*arguments):
+    def tally_in_silence(*arguments, **options):
         proxy.held.add("replies")
-        return tally(*arguments)
+        return tally(*arguments, **options)
 
     with Proxy(old.url) as proxy, monkeypatch.context() as patch:
         app = reading(stuck=old.source("copy", url=proxy.url), old=old.source("copy"))

@@ -60,10 +60,12 @@ class ForeignTable:
     def columns(self) -> list[str]:
         return [*self.schema.types]
 
-    def tally(self, tx: Tx, until: int) -> list[Tally]:
+    def tally(self, tx: Tx, until: int, future: int) -> list[Tally]:
+        """Leaves out the rows that finished after `until`, but before `future`."""
         hour = "at DIV" if tx.dialect.name == "mysql" else "at /"
         sums = f"status, {hour} {HOUR}, COUNT(*), SUM(at + hash - {hour} {HOUR} * {HOUR}), MIN(at)"
-        rows = _fetch(tx, f"SELECT {sums} FROM {self._listing()} WHERE at IS NULL OR at <= {until:d} GROUP BY 1, 2")
+        where = f"at IS NULL OR at <= {until:d} OR at >= {future:d}"
+        rows = _fetch(tx, f"SELECT {sums} FROM {self._listing()} WHERE {where} GROUP BY 1, 2")
         return [Tally(status, hour, rows, int(weight or 0), first) for status, hour, rows, weight, first in rows]
 
     def list_rows(

@@ -16,7 +16,7 @@ import msgspec
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.model.errors import InvalidInput
-from afterwork.model.instants import span, to_datetime
+from afterwork.model.instants import SECOND, span, to_datetime
 from afterwork.model.ledger import RECEIPT_SIZE
 from afterwork.model.text import counted
 from afterwork.store import receipts
@@ -24,6 +24,8 @@ from afterwork.store.foreign.table import HOUR, Ending, Row
 from afterwork.transfer import cells
 from afterwork.transfer.sources.reader import Reader
 from afterwork.transfer.spool import Spool
+
+_CLOCK_ERROR = 600 * SECOND
 
 
 class Listed(msgspec.Struct, gc=False):
@@ -45,11 +47,15 @@ class Backlog:
         self.warnings: list[str] = []
         self._statuses: set[str] = set()
         self._rows, self._first, weights = Counter[int](), dict[int, int](), Counter[int]()
-        undated, unknown = 0, Counter[str]()
-        for status, hour, rows, weight, first in reader.database.snapshot(lambda tx: table.tally(tx, self._until)):
+        undated, early, unknown = 0, 0, Counter[str]()
+        future = ((context.db.now() + self._ahead + _CLOCK_ERROR) // 1000 // HOUR + 1) * HOUR
+        tally = partial(table.tally, until=self._until, future=future)
+        for status, hour, rows, weight, first in reader.database.snapshot(tally):
             final = self._is_final(status)
             if hour is None or first is None or hour <= 0:  # some write 0 for no time
                 undated += rows if final and table.status else 0
+            elif first >= future:
+                early += rows if final else 0
             elif final:
                 self._statuses.add(status or "")
                 self._rows[hour] += rows
@@ -60,6 +66,10 @@ class Backlog:
         if undated:
             self.warnings.append(
                 f"Source {name} has {counted(undated, 'finished row')} with no readable time of finishing."
+            )
+        if early:
+            self.warnings.append(
+                f"Source {name} has {counted(early, 'row')} that finished in the future; check its timezone."
             )
         if unknown:
             words = ", ".join(f"{word!r:.40}" for word in sorted(unknown)[:5])
