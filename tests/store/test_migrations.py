@@ -121,6 +121,14 @@ def test_a_migration_that_is_killed_at_any_step_is_finished_by_the_next(released
     assert ids(app.jobs.find()) == [job["id"] for job in expected["jobs"]] and app.archive.verify().ok
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_file_that_a_kill_left_at_the_top_of_a_tier_stops_no_migration(released):
+    app, _ = released()
+    Path("cold/._afterwork.json.tmp").write_text("{")
+    app.migrate()
+    assert not any(app.migrate(check=True).values()) and app.archive.verify().ok
+
+
 def test_migrate_refuses_beside_a_live_worker_of_version_1(released, kind):
     app, _ = released()
     details = {"name": "old:1", "role": "full", "queues": [], "concurrency": 1, "running": 0, "schedules": []}

@@ -28,8 +28,13 @@ class Folder:
     def open(self, name: str) -> Any:
         return self.filesystem.open_input_file(f"{self.root}/{name}")
 
-    def names(self, folder: str, recursive: bool = True) -> list[str]:
-        selector = fs.FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True, recursive=recursive)
+    def folders(self) -> list[str]:
+        """At the top, where a killed writer or a file manager may also have left a file."""
+        entries = self.filesystem.get_file_info(fs.FileSelector(self.root, allow_not_found=True))
+        return [entry.base_name for entry in entries if entry.type == fs.FileType.Directory]
+
+    def names(self, folder: str) -> list[str]:
+        selector = fs.FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True, recursive=True)
         return [entry.path[len(self.root) + 1 :] for entry in self.filesystem.get_file_info(selector)]
 
     def explain(self, failure: str) -> str:

@@ -152,7 +152,7 @@ class ParquetTier(Tier):
 
     def sources(self) -> set[str]:
         with self.reaching():
-            return {name for name in self._place.names("", recursive=False) if name not in (_MARKER, _LEDGERS[:-1])}
+            return set(self._place.folders()) - {_LEDGERS[:-1]}
 
     def objects(self, source: str) -> list[str]:
         with self.reaching():
