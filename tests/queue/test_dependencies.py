@@ -1,11 +1,12 @@
 import asyncio
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import select, text
 
 from afterwork import ArchivalPolicy, Conflict, Fail, InvalidInput, JobNotFound, NotFound, Wait, current_job
-from afterwork.store import dependencies
+from afterwork.store import dependencies, tables
 from support import AT_ONCE, count, other_session, run_inline, running_worker, wait_until
 
 SIDE_TABLES = ("jobs", "dependencies", "batch_additions")
@@ -145,6 +146,19 @@ def test_the_end_of_a_job_reads_little_of_a_large_fan_in(app, steps, monkeypatch
     steps.broken, steps.ran = set(), []
     app.jobs.retry(ids[7])
     assert steps.drain() == ["7", "last"] and count(app, "dependencies") == 0
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_an_end_does_not_wait_for_the_first_look_at_a_large_fan_out(app, steps, monkeypatch):
+    monkeypatch.setattr("afterwork.queue.unblocking._RECORDS_AT_ONCE", 2)
+    first = steps.add("first", delay="1h")
+    steps.add("seen", after=first, when="finished")
+    run_inline(app)
+    unseen = [steps.add("unseen", after=first, when="finished") for _ in range(2)]
+    with ThreadPoolExecutor(1) as thread, other_session(app) as session:
+        session.execute(select(tables.jobs.c.id).where(tables.jobs.c.id == str(unseen[0].id)).with_for_update())
+        thread.submit(app.jobs.cancel, first.id).result(10)
+    assert sorted(steps.drain()) == ["seen", "unseen", "unseen"] and count(app, "dependencies") == 0
 
 
 def test_what_cannot_work_is_refused(sqlite_app):

@@ -47,7 +47,9 @@ class Unblocker:
         for edge in dependencies.on_targets(tx, outcomes):
             met.setdefault(edge.job_id, []).append(edge)
         for ids in in_chunks(sorted(met)):
-            records = parked.lock(tx, ids, State.WAITING)
+            # Workers may be in the middle of their first look at a large fan-out. That look finds these outcomes too,
+            # and waiting for its locks would make each side start again, time after time.
+            records = parked.lock(tx, parked.seen(tx, ids) if len(met) > _RECORDS_AT_ONCE else ids, State.WAITING)
             # Reading all that a job waits for, whenever one of those ends, would cost the square of their number.
             large = [record.id for record in records if len(record.depends_on) > _LARGE_FAN_IN]
             held = {one for one in large if dependencies.has_more_unfinished(tx, one, len(met[one]))}

@@ -31,6 +31,11 @@ def lock(tx: Tx, ids: Iterable[str], state: State) -> list[Record]:
     return [decode_record(line) for (line,) in _lock(tx, ids, in_state=int(state))]
 
 
+def seen(tx: Tx, ids: Iterable[str]) -> list[str]:
+    """Those that no worker is still to look at."""
+    return [job_id for job_id, due_at in _due(tx, ids) if due_at is None]
+
+
 def mark_awaited(tx: Tx, ids: Iterable[str]) -> set[str]:
     """Makes the ends of these jobs look for dependents. Returns those that were there and not locked."""
     found = dict(_lock_targets(tx, ids))
@@ -91,6 +96,11 @@ def _lock_free(dialect: Dialect) -> Any:
 @Statement
 def _in_state(dialect: Dialect) -> Any:
     return _listed(dialect, select(jobs.c.id)).where(_IN_STATE)
+
+
+@Statement
+def _due(dialect: Dialect) -> Any:
+    return _listed(dialect, select(jobs.c.id, jobs.c.due_at))
 
 
 @Statement
