@@ -181,3 +181,11 @@ def test_an_enqueue_whose_answer_was_lost_may_be_repeated_under_its_key(make_app
             work.enqueue()
         proxy.breaks = lambda: False
         assert [work.enqueue().id] == [job.id for job in app.jobs.find()]
+
+
+def test_a_bulk_enqueue_may_mix_held_unused_and_repeated_keys(app):
+    work = app.task(name="work", unique_key="{n}")(lambda n: None)
+    held = work.enqueue(1).id
+    ids = work.enqueue_many({"n": n} for n in (0, 1, 2, 0, 1))
+    assert (ids[1], ids[3], ids[4], len(set(ids)), count(app, "jobs")) == (held, ids[0], held, 3, 3)
+    assert work.enqueue_many([{"n": 2}, {"n": 0}]) == [ids[2], ids[0]]

@@ -11,7 +11,7 @@ _MOST_STACKS = 256
 class _Formatted(traceback.StackSummary):
     def __init__(self, frames: TracebackType | None) -> None:
         super().__init__(traceback.extract_tb(frames))
-        self._lines = super().format()
+        self._lines = ["".join(super().format())]
 
     def format(self, **_: Any) -> list[str]:
         return self._lines
