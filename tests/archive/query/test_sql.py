@@ -191,8 +191,9 @@ def test_a_damaged_or_lost_segment_is_named_and_never_left_out(tiered):
 
 def test_ctrl_c_stops_an_endless_query(make_app, new_database, processes):
     add_finished(make_app(url := new_database("sqlite")))
-    script = """import sys, afterwork
+    script = """import signal, sys, afterwork
 from afterwork.archive.query.columnar import ColumnScan
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 scan = ColumnScan.__iter__
 ColumnScan.__iter__ = lambda self: print(flush=True) or scan(self)
 afterwork.App(sys.argv[1]).jobs.sql("SELECT sum(hash(id, n)) FROM jobs, range(10000000000000) t(n)").read_all()"""
