@@ -12,13 +12,11 @@ from afterwork.model.errors import DatabaseTimeout, RowRefused
 from afterwork.model.forks import at_fork
 from afterwork.model.record import Record
 from afterwork.model.segment import BATCH_BYTES
-from afterwork.store.dialects.base import LOCK_WAIT
+from afterwork.store.dialects.base import LOCK_WAIT, NO_WAIT
 
 _LARGEST_BATCH = 1000
 _IDLE_EXIT = 2.0
-# In seconds. A shared write gives up on a locked key at once, and only that key's callers try again.
-_SHARED_WAIT = 0.01
-_LONGEST_PAUSE = 0.25
+_LONGEST_PAUSE = 0.25  # in seconds
 
 _Write = Callable[[Sequence[Record], float], Sequence[Record]]
 _Answer = tuple["asyncio.Future[Record]", Record | Exception]
@@ -90,7 +88,8 @@ class Batcher:
     def _write_apart(self, records: list[Record]) -> dict[str, Record | Exception]:
         """Halves a batch that one of its rows may have failed, until that row fails alone."""
         try:
-            return dict(zip([record.id for record in records], self._write(records, _SHARED_WAIT), strict=True))
+            # It gives up on a locked key at once, and only that key's callers try again.
+            return dict(zip([record.id for record in records], self._write(records, NO_WAIT), strict=True))
         except Exception as error:
             locked = isinstance(error, DatabaseTimeout) and len({record.unique_key for record in records}) > 1
             if len(records) == 1 or not (locked or isinstance(error, RowRefused)):

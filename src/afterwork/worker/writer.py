@@ -20,7 +20,7 @@ from afterwork.worker.state import WorkerState
 _IDLE = 60.0
 _LOCKED_PAUSE = 0.05
 # In seconds, for jobs that have met a lock before.
-_NO_WAIT = 0.01
+_BRIEF_WAIT = 0.02
 # In seconds: how long outcomes are locked out before the log says so, and says so again.
 _LOCKED_REPORT = 30.0
 
@@ -44,7 +44,7 @@ class Writer:
             if not self._locked:
                 self._locked_since = time.monotonic()
             fresh = [outbox.popleft() for _ in range(min(len(outbox), BATCH + largest_claim(self._context.db)))]
-            batches = (self._locked, _NO_WAIT), (fresh, SHORT_LOCK_WAIT)
+            batches = (self._locked, _BRIEF_WAIT), (fresh, SHORT_LOCK_WAIT)
             self._unwritten, self._locked = [(batch, wait) for batch, wait in batches if batch], []
             self._on_room()
         # A batch stays on the stack through an outage. Writing it twice is harmless: its tokens are spent.
@@ -57,7 +57,7 @@ class Writer:
             except DatabaseTimeout:
                 parts = _by_links(batch)
                 self._locked += () if parts else batch
-                self._unwritten[-1:] = [(part, _NO_WAIT) for part in parts]
+                self._unwritten[-1:] = [(part, _BRIEF_WAIT) for part in parts]
             else:
                 self._unwritten.pop()
                 self._state.released.update(released)

@@ -19,6 +19,8 @@ from afterwork.store.session import Params, Session
 Mode = Literal["write", "snapshot", "probe"]
 # How many seconds a transaction waits for a lock, unless it is given a shorter time.
 LOCK_WAIT = 60.0
+# The shortest. It is not for a transaction that skips locked rows: MariaDB would then refuse to commit that.
+NO_WAIT = 0.01
 Take = Callable[[Session, Params], list[tuple[int, bytes]]]
 
 

@@ -1,5 +1,6 @@
 """MySQL 8 and MariaDB, through PyMySQL."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +24,7 @@ from afterwork.model.errors import (
 from afterwork.model.record import id_of_line
 from afterwork.model.text import MAX_QUEUE_LENGTH
 from afterwork.store.bounded_reads import read_bounded, select_bounded
-from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode, Names, Take, upsert_changes
+from afterwork.store.dialects.base import LOCK_WAIT, NO_WAIT, Dialect, Mode, Names, Take, upsert_changes
 from afterwork.store.dialects.mysql_options import driver_arguments, read_options
 from afterwork.store.session import Params, Session
 
@@ -88,7 +89,7 @@ class MySQL(Dialect):
             )
 
     def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
-        seconds = max(int(lock_wait), 0 if self._is_mariadb else 1)
+        seconds = 0 if self._is_mariadb and lock_wait <= NO_WAIT else math.ceil(lock_wait)
         if mode == "write" and session.connection.info.get("lock_wait") != seconds:
             self.run(session, f"SET innodb_lock_wait_timeout = {seconds}")
             session.connection.info["lock_wait"] = seconds
