@@ -36,10 +36,11 @@ class Verdict(NamedTuple):
 class LockedKeys:
     """The keys of some jobs, locked until the transaction ends."""
 
-    def __init__(self, tx: Tx, records: Sequence[Record], key_ids: Collection[str] = ()) -> None:
+    def __init__(self, tx: Tx, records: Sequence[Record], key_ids: Collection[str] = (), token: int = -1) -> None:
+        """`token` is that of the claim which is being made, whose jobs do not count as running yet."""
         self._tx = tx
         self._keys = limit_keys.lock(tx, {*key_ids, *map(key_of, records)})
-        self._running = limit_keys.running(tx)
+        self._running = limit_keys.running(tx, token)
         for record in records:
             key, lane = self._keys[key_of(record)], lane_of(record)
             if lane not in key.lanes:
@@ -48,16 +49,15 @@ class LockedKeys:
 
     def check_claimed(self, jobs: Sequence[tuple[Record, Limit | None]], now: int, lead: int) -> Verdict:
         """Puts back the jobs that may not start within `lead` microseconds. They come in the order of their turns."""
-        for record, _ in jobs:
-            self._running.setdefault(key_of(record), set()).discard(record.id)
         over, waits, to_refill, too_early = [], {}, {}, Counter[str]()
         later: dict[int, list[str]] = {}
         for record, limit in jobs:
-            key, window = self._keys[key_of(record)], _window(record, limit, lead)
-            if not window.counts_running or key.lanes[lane_of(record)] != window:
+            key, lane, window = self._keys[key_of(record)], lane_of(record), _window(record, limit, lead)
+            running = self._running.setdefault(key.id, set())
+            if not window.counts_running or key.lanes[lane] != window:
                 _doubt_narrower_lanes(key, window)
-                key.lanes[lane_of(record)], key.changed, to_refill[key.id] = window, True, key
-            if window.counts_running and len(self._running[key.id]) >= window.jobs:
+                key.lanes[lane], key.changed, to_refill[key.id] = window, True, key
+            if window.counts_running and len(running) >= window.jobs:
                 over.append(record.id)
                 continue
             if limit and limit.rate:
@@ -69,7 +69,7 @@ class LockedKeys:
                     continue
                 key.next_start = key.due_at = start + limit.rate.interval
                 waits[record.id], key.changed = (start - now) / SECOND, True
-            self._running[key.id].add(record.id)
+            running.add(record.id)
         parked.block(self._tx, over)
         for until, ids in later.items():
             claims.postpone(self._tx, ids, until, FOR_RATE)
@@ -82,7 +82,7 @@ class LockedKeys:
 
     def _refill(self, keys: Collection[KeyRow], now: int) -> set[Head]:
         next_jobs = self._next_jobs(keys)
-        heads, locked_by_others = parked.lock_blocked(self._tx, list(next_jobs))
+        places, locked_by_others = parked.lock_blocked(self._tx, list(next_jobs))
         missed = {next_jobs[job_id] for job_id in locked_by_others}
         for key in keys:
             due_at = now if key.id in missed else key.next_start if (key.next_start or 0) > now else None
@@ -90,15 +90,16 @@ class LockedKeys:
         idle = {key.id for key in keys if not key.lanes and key.due_at is None}
         limit_keys.remove(self._tx, idle)
         limit_keys.save(self._tx, [key for key in self._keys.values() if key.changed and key.id not in idle])
-        return parked.release(self._tx, heads, now)
+        return parked.release(self._tx, places, now)
 
     def _next_jobs(self, keys: Collection[KeyRow]) -> dict[str, str]:
         """The jobs in each lane's window, with their keys. It drops the lanes that are empty."""
         by_depth: dict[int, list[tuple[KeyRow, str, int]]] = {}
         for key in keys:
             busy = len(self._running.get(key.id, ()))
-            for lane, (jobs, counts_running) in key.lanes.items():
-                depth, room = (jobs, jobs - busy) if counts_running else (jobs + busy, jobs)
+            for lane, window in key.lanes.items():
+                jobs = window.jobs
+                depth, room = (jobs, jobs - busy) if window.counts_running else (jobs + busy, jobs)
                 by_depth.setdefault(depth, []).append((key, lane, max(room, 0)))
         next_jobs = {}
         for depth, lanes in by_depth.items():

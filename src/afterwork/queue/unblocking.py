@@ -90,8 +90,8 @@ class Unblocker:
         parked.block(self._tx, [record.id for record in keyed])
         limit_keys.add_places(self._tx, [record for record in keyed if not record.ordered], self.now)
         self.note_keys(keyed)
-        heads = {record.id: Head(first_turn(record), record.queue) for record in records if not record.limit_key}
-        self._heads |= parked.release(self._tx, heads, self.now)
+        places = {record.id: (first_turn(record), record.queue) for record in records if not record.limit_key}
+        self._heads |= parked.release(self._tx, places, self.now)
 
 
 def note_revived(tx: Tx, records: Sequence[Record], now: int) -> None:

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -28,7 +28,7 @@ PLACE_COLUMNS = ("id", "key_id", "lane", "place")
 _LANES_PER_QUERY = 400  # SQLite joins at most 500 queries
 
 
-class Window(NamedTuple):
+class Window(Struct, array_like=True, frozen=True, gc=False):
     """How many of a lane's jobs are let into their queue."""
 
     jobs: int = 1
@@ -48,8 +48,8 @@ _decode_lanes = msgspec.json.Decoder(dict[str, Window]).decode
 
 
 @lru_cache(1 << 14)
-def digest(name: str) -> str:
-    found = hashlib.sha256(name.encode()).hexdigest()
+def digest(*parts: object) -> str:
+    found = hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()
     return f"{found[:8]}-{found[8:12]}-{found[12:16]}-{found[16:20]}-{found[20:32]}"
 
 
@@ -58,9 +58,7 @@ def key_of(record: Record) -> str:
 
 
 def lane_of(record: Record) -> str:
-    return digest(
-        record.limit_key if record.ordered else f"{record.limit_key}\n{record.task}\n{record.queue}\n{record.priority}"
-    )
+    return key_of(record) if record.ordered else digest(record.limit_key, record.task, record.queue, record.priority)
 
 
 def place_row(record: Record, place: int) -> tuple[str, str, str, int]:
@@ -101,12 +99,12 @@ def remove_places(tx: Tx, job_ids: Iterable[str]) -> None:
 
 
 def lock(tx: Tx, ids: Collection[str]) -> dict[str, KeyRow]:
-    """Makes the rows that are missing. In the order of the ids, so that two workers cannot deadlock."""
-    if tx.dialect.name == "postgresql":
-        _add_or_lock(tx, sorted(ids))
-    else:
-        tx.execute(tx.dialect.upsert(limit_keys), [{"id": one} for one in sorted(ids)])
-    rows = _read(tx, ids)
+    """Makes the rows that are missing. It locks in the order of the ids, which keeps workers from deadlocking."""
+    rows = _lock(tx, ids)
+    while len(rows) < len(ids):
+        missing = sorted(set(ids).difference(row[0] for row in rows))
+        tx.dialect.add_ids(tx, limit_keys, missing)
+        rows = [*rows, *_lock(tx, missing)]
     return {one: KeyRow(one, name, _decode_lanes(lanes or "{}"), *times) for one, name, lanes, *times in rows}
 
 
@@ -133,10 +131,10 @@ def due(tx: Tx, now: int, limit: int) -> list[str]:
     )
 
 
-def running(tx: Tx) -> dict[str, set[str]]:
-    """The claimed jobs of every key."""
+def running(tx: Tx, but_for: int = -1) -> dict[str, set[str]]:
+    """The claimed jobs of every key, but for those with this token."""
     found: dict[str, set[str]] = {}
-    for job_id, key_id in _claimed.run(tx):
+    for job_id, key_id in _claimed.run(tx, but_for=but_for):
         if key_id:
             found.setdefault(key_id, set()).add(job_id)
     return found
@@ -173,13 +171,6 @@ def _fronts(_: Dialect) -> Any:
 
 
 @Statement
-def _add_or_lock(_: Dialect) -> Any:
-    # A row that fails the condition is locked, but not written.
-    rows = "SELECT unnest(CAST(:ids AS uuid[])) ON CONFLICT (id) DO UPDATE SET due_at = NULL WHERE false"
-    return text(f"INSERT INTO {limit_keys.name} (id) {rows}").bindparams(bindparam("ids", type_=Text))
-
-
-@Statement
 def _save_all(_: Dialect) -> Any:
     rows = f"SELECT * FROM json_populate_recordset(CAST(NULL AS {limit_keys.name}), CAST(:rows AS json))"
     changes = ", ".join(f"{name} = excluded.{name}" for name in limit_keys.c.keys()[1:])
@@ -188,12 +179,16 @@ def _save_all(_: Dialect) -> Any:
 
 
 @Statement
-def _read(dialect: Dialect) -> Any:
-    return dialect.by_id(select(limit_keys)).where(dialect.among_listed(limit_keys.c.id, "ids"))
+def _lock(dialect: Dialect) -> Any:
+    query = dialect.by_id(select(limit_keys)).where(dialect.among_listed(limit_keys.c.id, "ids"))
+    return query.order_by(limit_keys.c.id).with_for_update()
 
 
 @Statement
 def _claimed(dialect: Dialect) -> Any:
     # A subquery, because the planner might start a join from the places, of which there may be millions.
     key_id = select(key_places.c.key_id).where(key_places.c.id == jobs.c.id).scalar_subquery()
-    return dialect.using(select(jobs.c.id, key_id).where(CLAIMED), jobs_by_turn)
+    return dialect.using(
+        select(jobs.c.id, key_id).where(CLAIMED, jobs.c.claim_token != bindparam("but_for", type_=BigInteger)),
+        jobs_by_turn,
+    )

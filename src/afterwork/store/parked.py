@@ -15,6 +15,8 @@ from afterwork.store.statements import Statement
 from afterwork.store.tables import State, jobs
 from afterwork.store.transaction import Tx
 
+Places = Mapping[str, tuple[int, str]]  # each job's turn and queue
+
 _STATE, _DUE_AT = COLUMNS.index("state"), COLUMNS.index("due_at")
 _NOW = bindparam("now", type_=BigInteger)
 # The sum keeps the planner from reading every parked job through the index of states.
@@ -51,20 +53,21 @@ def block(tx: Tx, ids: Iterable[str]) -> None:
     _block(tx, ids)
 
 
-def lock_blocked(tx: Tx, ids: Sequence[str]) -> tuple[dict[str, Head], list[str]]:
+def lock_blocked(tx: Tx, ids: Sequence[str]) -> tuple[Places, list[str]]:
     """Of those jobs that are blocked: the ones that it has locked, and the ones that somebody else has."""
     blocked = int(State.BLOCKED)
-    locked = {job_id: Head(turn, queue) for job_id, turn, queue in _lock_free(tx, ids, in_state=blocked)}
+    locked = {job_id: (turn, queue) for job_id, turn, queue in _lock_free(tx, ids, in_state=blocked)}
     others = _in_state(tx, [job_id for job_id in ids if job_id not in locked], in_state=blocked)
     return locked, [job_id for (job_id,) in others]
 
 
-def release(tx: Tx, heads: Mapping[str, Head], now: int) -> set[Head]:
+def release(tx: Tx, places: Places, now: int) -> set[Head]:
     """Sends locked jobs to the back of their queues, so that keys take turns. Returns where to look for them."""
-    if heads:
-        _release(tx, heads, now=now)
+    if places:
+        _release(tx, places, now=now)
         tx.dialect.notify(tx)
-    return {Head(turn, queue) for turn, queue in {(turn >> TIME_BITS << TIME_BITS, q) for turn, q, _ in heads.values()}}
+    levels = {(turn >> TIME_BITS, queue) for turn, queue in places.values()}
+    return {Head(level << TIME_BITS, queue) for level, queue in levels}
 
 
 def reschedule_plan(record: Record, now: int) -> Plan[None]:

@@ -133,7 +133,7 @@ class Claimer:
         limit = allowance.jobs if allowance else limit
         terms = Terms(token, self._name, clock.micros(), int(self._options.lease * SECOND) + clock.offset)
         rows = self._query.claim(tx, head, step.last, limit, terms) if limit > 0 else []
-        verdict = screening.screen(tx, rows)
+        verdict = screening.screen(tx, rows, token)
         return _Taken(
             rows, verdict, allowance, allowance.spend(len(rows) - len(verdict.put_aside)) if allowance else []
         )

@@ -23,13 +23,16 @@ class Screening(NamedTuple):
     lead: float  # how many seconds before its start a job may be claimed
     keys_are_locked: bool = False
 
-    def screen(self, tx: Tx, rows: list[tuple[int, bytes]]) -> Verdict:
+    def screen(self, tx: Tx, rows: list[tuple[int, bytes]], token: int) -> Verdict:
         """Takes each claimed job's turn and record. Only those that may have a key are parsed."""
         records = [decode_record(line) for _, line in sorted([row for row in rows if row[1].find(b'_key":') > 0])]
         counted = self._put_aside_counted(tx, records) if tx.dialect.concurrent_writers else set()
         keyed = [record for record in records if record.limit_key and record.id not in counted]
         if keyed and not self.keys_are_locked:
-            keys, limits = LockedKeys(tx, keyed), [(record, self.tasks[record.task].options.limit) for record in keyed]
+            keys, limits = (
+                LockedKeys(tx, keyed, token=token),
+                [(record, self.tasks[record.task].options.limit) for record in keyed],
+            )
             verdict = keys.check_claimed(limits, self.clock.micros(), int(self.lead * SECOND))
             return verdict._replace(put_aside=verdict.put_aside | counted)
         claims.postpone(tx, [record.id for record in keyed], self.clock.micros() + _LOCKED_PAUSE)

@@ -48,6 +48,7 @@ class Dialect(ABC):
     def __init__(self, url: URL) -> None:
         self.url = url
         self._upserts = cache(self.build_upsert)
+        self._deletes = cache(self._compile_delete)
 
     def create_engine(self) -> Engine:
         engine = sqlalchemy.create_engine(
@@ -108,7 +109,14 @@ class Dialect(ABC):
         return self.among_listed(column, None, self.id_list(ids))
 
     def delete(self, session: Session, table: Table, ids: list[str], only: Mapping[str, int | None]) -> int:
-        return session.execute(sqlalchemy.delete(table).where(self.among(table.c.id, ids)).filter_by(**only)).rowcount
+        compiled = self._deletes(table, *[(name, value is None) for name, value in only.items()])
+        return int(self.change(session, compiled, {"ids": self.id_list(ids), **only}).rowcount)
+
+    def _compile_delete(self, table: Table, *only: tuple[str, bool]) -> Compiled:
+        wanted = {
+            name: None if is_null else sqlalchemy.bindparam(name, 0, table.c[name].type) for name, is_null in only
+        }
+        return self.compile(sqlalchemy.delete(table).where(self.among_listed(table.c.id, "ids")).filter_by(**wanted))
 
     def update(self, session: Session, table: Table, rows: Sequence[Params], shared: Params) -> None:
         """Gives each row, found by its `id`, its own values and the shared ones. The caller holds their locks."""
@@ -116,7 +124,7 @@ class Dialect(ABC):
         session.execute(statement, [{"row_id" if k == "id" else k: v for k, v in row.items()} for row in rows])
 
     def add_ids(self, session: Session, table: Table, ids: list[str]) -> None:
-        """Adds those that are missing, to a table with no other column."""
+        """Adds those that are missing, to a table whose other columns may be null."""
         session.execute(self.upsert(table), [{"id": one} for one in ids])
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:

@@ -35,7 +35,7 @@ def drain_inline(parts: Parts, queue: str | None) -> Generator[RunningJob, Endin
 
     def claim(head: Head, terms: Terms, tx: Tx) -> list[tuple[int, bytes]]:
         rows = query.claim(tx, head, LAST_TURN, 1, terms)
-        return [] if screening.screen(tx, rows).put_aside else rows
+        return [] if screening.screen(tx, rows, terms.token).put_aside else rows
 
     capture_logs()
     parts.scheduler.store_declared()
