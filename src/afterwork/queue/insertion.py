@@ -149,11 +149,13 @@ class Insertion:
                 )
 
     def _rows(self, records: Iterable[Record], start: int = 0) -> Iterator[jobs.Row]:
-        to_row, revived_at = jobs.to_row, self._now
+        to_row, revived_at, joined = jobs.to_row, self._now, self._joined
         for place, record in enumerate(records, start):
             now = revived_at or record.created_at
             row = to_row(record, now, place)
-            if record.limit_key or record.batch_id in self._joined or _may_wait(record):
+            # Not `_may_wait`, whose call would slow a bulk of plain jobs.
+            may_wait = record.depends_on or record.needs_approval or record.starts_when == "failed"
+            if may_wait or record.limit_key or record.batch_id in joined:
                 row = self._park(record, row, now)
             yield row
 
