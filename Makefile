@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 LOWEST := .venv-lowest
-# These use every dependency, and take about a minute.
-LOWEST_TESTS := tests/cli tests/schedules tests/transfer --ignore tests/transfer/sources/test_real_queues.py \
+# These use every dependency, and take about a minute. Left out are those that need other queues' packages, and the
+# one that lists what a command loads, since the oldest Typer always loads Rich.
+LOWEST_TESTS := tests/cli tests/schedules tests/transfer --ignore tests/cli/test_start_up.py \
+	--ignore tests/transfer/sources/test_real_queues.py --ignore tests/transfer/sources/test_source_hazards.py \
 	tests/contrib/test_django.py \
 	tests/archive/deletion/test_legal.py tests/archive/query/test_matching.py tests/queue/test_secret_values.py \
 	tests/queue/test_tracing.py tests/queue/test_transactions.py tests/store/test_mysql_servers.py \
