@@ -28,8 +28,8 @@ from afterwork.model.errors import (
 from afterwork.model.gaps import Gaps
 from afterwork.model.job import Archived, Attempt, Job, LogLine, Outcome, Reason, Status, Wait
 from afterwork.model.plan import Plan
-from afterwork.model.results import Batch
 from afterwork.model.schedule import Schedule
+from afterwork.model.status import Batch
 from afterwork.queue.backoff import Backoff, Fail, Retry, Snooze
 from afterwork.queue.limit import Limit
 from afterwork.queue.task import Task

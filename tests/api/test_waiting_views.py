@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 from afterwork import Fail, Limit, Wait
 from afterwork.contrib.prometheus import AfterworkCollector
 from afterwork.model.keyring import new_key
-from afterwork.model.results import KeyInfo
+from afterwork.model.status import KeyInfo
 from afterwork.store import key_sizes
 from afterwork.web import User, create_app
 from support import command, running_worker, wait_until

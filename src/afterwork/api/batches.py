@@ -15,7 +15,8 @@ from afterwork.model.ids import as_uuid, id_of, ids_made_after
 from afterwork.model.instants import MINUTE, to_datetime
 from afterwork.model.job import FINAL_STATUSES, Job
 from afterwork.model.keyring import Keyring
-from afterwork.model.results import Batch, CancelResult, OpenBatches
+from afterwork.model.results import CancelResult
+from afterwork.model.status import Batch, OpenBatches
 from afterwork.model.text import MAX_COUNT, check_int
 from afterwork.queue.batch import BatchBlock
 from afterwork.store import batches, journal

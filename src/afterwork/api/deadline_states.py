@@ -5,7 +5,7 @@ from typing import Any
 
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.config.policy import Policies
-from afterwork.model.results import DeadlineState, Lag
+from afterwork.model.status import DeadlineState, Lag
 from afterwork.store.guards import ALL_QUEUES
 
 

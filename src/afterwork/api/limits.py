@@ -4,7 +4,7 @@ import builtins
 
 from afterwork.context import Context
 from afterwork.model.async_wrappers import to_async
-from afterwork.model.results import KeyInfo
+from afterwork.model.status import KeyInfo
 from afterwork.model.text import check_int
 from afterwork.store import key_sizes
 

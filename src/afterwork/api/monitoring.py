@@ -22,7 +22,7 @@ from afterwork.model.durations import Duration, parse_duration, roughly
 from afterwork.model.filter import parse_filter
 from afterwork.model.ids import parse_id
 from afterwork.model.instants import MINUTE, Instant, span, to_micros
-from afterwork.model.results import ActivityPoint, DurationBucket, Lag, LogEntry, SystemStatus, TaskStats, WorkerInfo
+from afterwork.model.status import ActivityPoint, DurationBucket, Lag, LogEntry, SystemStatus, TaskStats, WorkerInfo
 from afterwork.model.text import check_choice, check_int, check_name, counted
 from afterwork.store import activity, failed_waits, logs, workers
 from afterwork.store.transaction import Tx

@@ -7,7 +7,7 @@ from afterwork.config.sections import QueueLimits
 from afterwork.context import Context
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.instants import SECOND
-from afterwork.model.results import QueueInfo
+from afterwork.model.status import QueueInfo
 from afterwork.model.text import check_new_queue, check_queue
 from afterwork.store import jobs, journal, queues
 from afterwork.store.tables import State

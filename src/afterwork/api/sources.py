@@ -8,7 +8,8 @@ from afterwork.context import actor
 from afterwork.model.async_wrappers import to_async
 from afterwork.model.durations import roughly
 from afterwork.model.errors import ConfigError, NotFound, unknown_name
-from afterwork.model.results import OnProgress, SourceInfo, SourceResult
+from afterwork.model.results import OnProgress, SourceResult
+from afterwork.model.status import SourceInfo
 
 
 class Sources:

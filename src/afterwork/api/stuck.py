@@ -7,7 +7,7 @@ from afterwork.context import Context
 from afterwork.model.durations import roughly
 from afterwork.model.instants import SECOND
 from afterwork.model.record import DELETED
-from afterwork.model.results import AwaitedFailure, QueueInfo, WorkerInfo
+from afterwork.model.status import AwaitedFailure, QueueInfo, WorkerInfo
 from afterwork.model.text import counted
 from afterwork.queue.lifecycle import LONGEST_POSTPONEMENT, WAITS_FOR
 from afterwork.store import jobs, schedules

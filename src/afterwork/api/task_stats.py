@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from afterwork.model.instants import MINUTE, SECOND, to_datetime
 from afterwork.model.job import FAILURES, Outcome
-from afterwork.model.results import TaskStats
+from afterwork.model.status import TaskStats
 from afterwork.store.activity import TaskBucket
 
 # Something else ended the others, so their length says nothing about the task.

@@ -9,7 +9,7 @@ from afterwork.app import App
 from afterwork.cli.options import TABLE, By, Format, Limit, RowsFormat, command, group
 from afterwork.cli.output import TABLE_LIMIT, complain, listing, report, say, table, text_of
 from afterwork.model.reports import left_by, summary_of
-from afterwork.model.results import Batch, Failure
+from afterwork.model.status import Batch, Failure
 from afterwork.model.text import MAX_COUNT
 
 batches, limits = group(), group()

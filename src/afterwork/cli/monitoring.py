@@ -9,7 +9,7 @@ from afterwork.app import App
 from afterwork.cli.options import TABLE, RowsFormat, command
 from afterwork.cli.output import listing
 from afterwork.model.durations import roughly
-from afterwork.model.results import TaskStats
+from afterwork.model.status import TaskStats
 
 
 @command()

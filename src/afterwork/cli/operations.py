@@ -22,7 +22,7 @@ from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, progress,
 from afterwork.config.sections import QueueLimits
 from afterwork.model.durations import roughly
 from afterwork.model.errors import InvalidInput
-from afterwork.model.results import QUEUE_STATES, QueueInfo
+from afterwork.model.status import QUEUE_STATES, QueueInfo
 from afterwork.model.text import counted
 
 queues, schedules = group(), group()

@@ -8,7 +8,8 @@ from afterwork.app import App
 from afterwork.cli.options import TABLE, By, DryRun, Format, RowsFormat, command, group
 from afterwork.cli.output import complain, fail, listing, progress, report
 from afterwork.model.durations import roughly
-from afterwork.model.results import SourceInfo, SourceResult
+from afterwork.model.results import SourceResult
+from afterwork.model.status import SourceInfo
 from afterwork.model.text import counted
 
 commands = group()

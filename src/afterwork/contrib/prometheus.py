@@ -10,7 +10,8 @@ from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.model.durations import Duration
 from afterwork.model.errors import needs_extra
 from afterwork.model.job import Outcome
-from afterwork.model.results import (
+from afterwork.model.results import Usage
+from afterwork.model.status import (
     QUEUE_STATES,
     DurationBucket,
     KeyInfo,
@@ -18,7 +19,6 @@ from afterwork.model.results import (
     QueueInfo,
     SourceInfo,
     SystemStatus,
-    Usage,
 )
 from afterwork.store.activity import BUCKETS
 from afterwork.worker.options import ROLES

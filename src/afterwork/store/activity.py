@@ -9,7 +9,7 @@ from sqlalchemy import Table, delete, func, select
 
 from afterwork.model.instants import DAY, MINUTE, to_datetime
 from afterwork.model.record import Record
-from afterwork.model.results import ActivityPoint, DurationBucket
+from afterwork.model.status import ActivityPoint, DurationBucket
 from afterwork.store.tables import activity, task_activity
 from afterwork.store.transaction import Tx
 

@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 
 from afterwork.model.ids import new_id
 from afterwork.model.instants import SECOND
-from afterwork.model.results import OpenBatches
+from afterwork.model.status import OpenBatches
 from afterwork.store.dialects.base import Dialect
 from afterwork.store.statements import Statement
 from afterwork.store.tables import additions_by_batch, batch_additions, batches

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from afterwork.model.ids import LOWEST_ID, as_uuid
 from afterwork.model.job import FAILED_STATUSES, Status, Wait
 from afterwork.model.record import DELETED, Record, decode_record
-from afterwork.model.results import AwaitedFailure
+from afterwork.model.status import AwaitedFailure
 from afterwork.store import batches
 from afterwork.store.tables import dependencies, dependencies_by_outcome, jobs
 from afterwork.store.transaction import Tx

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import func, select
 
-from afterwork.model.results import KeyInfo
+from afterwork.model.status import KeyInfo
 from afterwork.store import limit_keys, lookup, tables
 from afterwork.store.tables import key_places, places_by_lane
 from afterwork.store.transaction import Tx

@@ -7,7 +7,7 @@ from uuid import UUID
 from sqlalchemy import select
 
 from afterwork.model.instants import to_datetime
-from afterwork.model.results import LogEntry
+from afterwork.model.status import LogEntry
 from afterwork.store.tables import logs
 from afterwork.store.transaction import Tx
 

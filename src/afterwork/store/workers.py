@@ -8,7 +8,7 @@ from sqlalchemy import delete, select, update
 
 from afterwork.model.instants import DAY
 from afterwork.model.record import Record
-from afterwork.model.results import WorkerInfo
+from afterwork.model.status import WorkerInfo
 from afterwork.store.tables import State, jobs, jobs_by_turn, workers
 from afterwork.store.transaction import Tx
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from afterwork.model.instants import SECOND
-from afterwork.model.results import WorkerInfo
+from afterwork.model.status import WorkerInfo
 from afterwork.queue.key_limits import sweep_keys
 from afterwork.store import migrations, schedules, workers
 from afterwork.worker.options import WorkerOptions

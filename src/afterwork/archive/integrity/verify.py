@@ -16,9 +16,10 @@ from afterwork.model.checkpoint import Checkpoint
 from afterwork.model.errors import DatabaseError, SegmentDamaged, TierUnavailable, UnsupportedFormat, VerificationFailed
 from afterwork.model.ledger import listed
 from afterwork.model.record import id_of_line, lines_of
-from afterwork.model.results import LastVerification, OnProgress, VerifyResult
+from afterwork.model.results import OnProgress, VerifyResult
 from afterwork.model.segment import Segment
 from afterwork.model.signing import PublicKey
+from afterwork.model.status import LastVerification
 from afterwork.store import catalog, journal, meta
 from afterwork.store.transaction import Tx
 

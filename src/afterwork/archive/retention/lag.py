@@ -9,7 +9,7 @@ from afterwork.archive.retention.deadlines import Deadline, deadlines, last_met
 from afterwork.archive.retention.scheduled_pass import routes
 from afterwork.model.instants import SECOND, span, to_datetime
 from afterwork.model.job import FINAL_STATUSES, LOCAL
-from afterwork.model.results import Lag
+from afterwork.model.status import Lag
 from afterwork.store import catalog, finished
 from afterwork.store.catalog import Totals
 from afterwork.store.transaction import Tx

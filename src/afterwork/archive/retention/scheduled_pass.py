@@ -25,8 +25,9 @@ from afterwork.config.settings import TierSettings
 from afterwork.model.errors import AfterworkError, DatabaseUnavailable, OutOfStep, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.instants import span, to_datetime
-from afterwork.model.results import LastPass, PassResult, SourceResult
+from afterwork.model.results import PassResult, SourceResult
 from afterwork.model.segment import Segment
+from afterwork.model.status import LastPass
 from afterwork.store import activity, catalog, finished, logs, meta, plans, request_keys, unique_keys, workers
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx

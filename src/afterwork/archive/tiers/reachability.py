@@ -8,7 +8,7 @@ from afterwork.archive.tiers.base import Tier
 from afterwork.archive.tiers.custody import known_tiers
 from afterwork.model.errors import AfterworkError
 from afterwork.model.job import LOCAL
-from afterwork.model.results import TierState
+from afterwork.model.status import TierState
 
 # Seconds. A bucket's own timeouts add up to minutes.
 PATIENCE = 5.0

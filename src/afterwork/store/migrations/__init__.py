@@ -10,7 +10,7 @@ import msgspec
 from sqlalchemy import select, update
 
 from afterwork.model.errors import ConfigError, Conflict, NotMigrated, UnsupportedFormat
-from afterwork.model.results import WorkerInfo
+from afterwork.model.status import WorkerInfo
 from afterwork.store.dialects.base import Dialect
 from afterwork.store.migrations import version1, version2
 from afterwork.store.session import Plan

@@ -14,7 +14,8 @@ from afterwork.config.sources import SourceSettings
 from afterwork.model.durations import format_duration
 from afterwork.model.errors import AfterworkError, ConfigError, DatabaseUnavailable, OutOfStep
 from afterwork.model.instants import SECOND, span, to_datetime
-from afterwork.model.results import OnProgress, SourceInfo, SourceResult
+from afterwork.model.results import OnProgress, SourceResult
+from afterwork.model.status import SourceInfo
 from afterwork.store import meta
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx

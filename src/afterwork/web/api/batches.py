@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from afterwork.model.results import Batch, CancelResult, Failure, KeyInfo
+from afterwork.model.results import CancelResult
+from afterwork.model.status import Batch, Failure, KeyInfo
 from afterwork.web.api.routing import Items, Limit, router
 from afterwork.web.replies import Json
 from afterwork.web.site import Caller, Core

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from afterwork.model.results import Hold, QueueInfo
+from afterwork.model.results import Hold
 from afterwork.model.schedule import Schedule
+from afterwork.model.status import QueueInfo
 from afterwork.web import bodies
 from afterwork.web.api.routing import IdempotencyKey, Items, Limit, Offset, once_for, router
 from afterwork.web.bodies import Body, FilterBody

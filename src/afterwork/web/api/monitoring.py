@@ -9,7 +9,7 @@ from prometheus_client.exposition import choose_encoder
 
 from afterwork.contrib.prometheus import AfterworkCollector
 from afterwork.model.errors import AfterworkError
-from afterwork.model.results import ActivityPoint, LogEntry, SystemStatus, TaskStats, WorkerInfo
+from afterwork.model.status import ActivityPoint, LogEntry, SystemStatus, TaskStats, WorkerInfo
 from afterwork.web.api.routing import Items, Limit, router
 from afterwork.web.replies import Json
 from afterwork.web.site import Core, site_of

@@ -2,7 +2,8 @@
 
 from fastapi import Request
 
-from afterwork.model.results import SourceInfo, SourcesReport
+from afterwork.model.results import SourcesReport
+from afterwork.model.status import SourceInfo
 from afterwork.web.api.routing import FOLLOWABLE, Items, Prefer, perform, router
 from afterwork.web.commands import Command
 from afterwork.web.replies import Json

@@ -9,7 +9,8 @@ from afterwork.archive.retention.explain import policy_in_words
 from afterwork.config.sections import Route
 from afterwork.config.settings import TierSettings
 from afterwork.model.job import LOCAL
-from afterwork.model.results import ArchiveStats, Lag, SystemStatus, TierState, Usage
+from afterwork.model.results import ArchiveStats, Usage
+from afterwork.model.status import Lag, SystemStatus, TierState
 from afterwork.web.pages.rendering import render
 from afterwork.web.site import Core, site_of
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from afterwork.app import App
 from afterwork.model.instants import span, to_datetime
 from afterwork.model.job import FAILURES, Outcome
-from afterwork.model.results import ActivityPoint
+from afterwork.model.status import ActivityPoint
 from afterwork.model.text import check_choice
 
 # Each range's step, and how many of them it has.

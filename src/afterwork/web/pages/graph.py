@@ -9,7 +9,7 @@ from afterwork.api.job_reads import SomeJobs
 from afterwork.app import App
 from afterwork.model.errors import NotFound, SegmentDamaged, TierUnavailable
 from afterwork.model.job import Job
-from afterwork.model.results import Batch
+from afterwork.model.status import Batch
 from afterwork.web.pages.wording import batch_state
 
 _MOST_NODES = 5

@@ -6,7 +6,7 @@ from heapq import nlargest
 from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
-from afterwork.model.results import QueueInfo, SystemStatus
+from afterwork.model.status import QueueInfo, SystemStatus
 from afterwork.model.text import check_choice
 from afterwork.web.pages.charts import RANGES, Chart, Charts
 from afterwork.web.pages.forms import Form

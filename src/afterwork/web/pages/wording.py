@@ -11,7 +11,7 @@ import msgspec
 
 from afterwork.model.durations import roughly
 from afterwork.model.job import Wait
-from afterwork.model.results import Batch
+from afterwork.model.status import Batch
 
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _AWAITED = {"job": "jobs", "batch": "batches"}
