@@ -6,7 +6,7 @@ A job's rows are changed under that job's lock, so two of its targets that end a
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, func, literal, null, select, union_all, update
+from sqlalchemy import Index, bindparam, func, literal, null, select, union_all, update
 
 from afterwork.model.record import Record, decode_record
 from afterwork.store.dialects.base import Dialect
@@ -94,12 +94,6 @@ def remove(tx: Tx, edges: Iterable[Edge]) -> None:
 
 
 @Statement
-def _of_jobs(dialect: Dialect) -> Any:
-    query = select(dependencies).where(dialect.among_listed(dependencies.c.job_id, "ids"))
-    return dialect.using(query, dependencies_by_job)
-
-
-@Statement
 def _unfinished(dialect: Dialect) -> Any:
     # Not `IS NULL`, for which the planner might read the index of outcomes.
     query = select(dependencies.c.id).where(func.coalesce(dependencies.c.outcome, "") == "")
@@ -108,15 +102,16 @@ def _unfinished(dialect: Dialect) -> Any:
 
 
 @Statement
-def _on_targets(dialect: Dialect) -> Any:
-    query = select(dependencies).where(dialect.among_listed(dependencies.c.target_id, "ids"))
-    return dialect.using(query, dependencies_by_target)
-
-
-@Statement
 def _set_outcome(dialect: Dialect) -> Any:
     statement = dialect.by_id(update(dependencies)).where(dialect.among_listed(dependencies.c.id, "ids"))
     return statement.values(outcome=bindparam("ended_as", type_=WORD))
+
+
+def _edges_in(index: Index) -> Statement:
+    def build(dialect: Dialect) -> Any:
+        return dialect.using(select(dependencies).where(dialect.among_listed(index.columns[0], "ids")), index)
+
+    return Statement(build)
 
 
 def _locking(outcome: Any) -> Statement:
@@ -127,4 +122,5 @@ def _locking(outcome: Any) -> Statement:
     return Statement(build)
 
 
+_of_jobs, _on_targets = _edges_in(dependencies_by_job), _edges_in(dependencies_by_target)
 _lock_finished, _lock_batches = _locking(finished.c.status), _locking(batches.c.outcome)

@@ -29,10 +29,8 @@ class Screening(NamedTuple):
         counted = self._put_aside_counted(tx, records) if tx.dialect.concurrent_writers else set()
         keyed = [record for record in records if record.limit_key and record.id not in counted]
         if keyed and not self.keys_are_locked:
-            keys, limits = (
-                LockedKeys(tx, keyed, token=token),
-                [(record, self.tasks[record.task].options.limit) for record in keyed],
-            )
+            limits = [(record, self.tasks[record.task].options.limit) for record in keyed]
+            keys = LockedKeys(tx, keyed, token=token)
             verdict = keys.check_claimed(limits, self.clock.micros(), int(self.lead * SECOND))
             return verdict._replace(put_aside=verdict.put_aside | counted)
         claims.postpone(tx, [record.id for record in keyed], self.clock.micros() + _LOCKED_PAUSE)
