@@ -94,7 +94,7 @@ class Scheduler:
 
         def undeclared(tx: Tx) -> list[str]:
             names = [row.definition.name for row in schedules.active(tx) if row.definition.declared]
-            known = {name for worker in workers.alive(tx) for name in worker.schedules}
+            known = {name for worker in (workers.alive(tx) if names else ()) for name in worker.schedules}
             return [name for name in names if name not in known and name not in self.declared]
 
         for name in self._context.db.read(undeclared):

@@ -115,13 +115,11 @@ def postpone(tx: Tx, ids: Sequence[str], until: int, waits_for: str | None = Non
 
 def requeue(tx: Tx, records: Sequence[tuple[Record, bool]], now: int) -> None:
     """Stores changed records, each marked suspect or not, for another attempt."""
-    changes = []
-    for record, suspect in records:
-        row = dict(zip(COLUMNS, to_row(record, now), strict=True))
-        change = {name: row[name] for name in ("turn", "state", "due_at", "key_id", "record")}
-        changes.append(change | {"id": record.id} | ({"turn": SUSPECT_TURN} if suspect else {}))
-    if changes:
-        tx.dialect.update(tx, jobs, changes, _UNCLAIMED)
+    if records:
+        columns = dict(zip(COLUMNS, zip(*[to_row(record, now) for record, _ in records], strict=True), strict=True))
+        turns = [SUSPECT_TURN if suspect else turn for (_, suspect), turn in zip(records, columns["turn"], strict=True)]
+        changes = {name: columns[name] for name in ("state", "due_at", "key_id", "record")} | {"turn": turns}
+        tx.dialect.update(tx, jobs, columns["id"], changes, _UNCLAIMED)
         tx.dialect.notify(tx)
 
 

@@ -213,7 +213,7 @@ class Database:
                     result = work(tx)
                     if tx.before_commit and self._role == "queue":
                         tx.before_commit(tx)
-                    if begun:
+                    if begun and not tx.take_opening():
                         dialect.run(tx, "COMMIT")
                 except BaseException as error:
                     self._abandon(tx, error)
@@ -225,6 +225,7 @@ class Database:
             raise self.translate(error) from error
 
     def _abandon(self, tx: Tx, error: BaseException) -> None:
+        tx.take_opening()
         if tx.connection.invalidated:
             return
         cause = error.orig if isinstance(error, DBAPIError) else error

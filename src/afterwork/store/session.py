@@ -1,8 +1,8 @@
 """One connection, for the length of one transaction or one plain read."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, CursorResult, Executable, Table
 
@@ -21,9 +21,29 @@ def insert_plan(table: Table, columns: Sequence[str], rows: Iterable[Sequence[An
         yield table.insert(), some
 
 
+class Opening(NamedTuple):
+    """A transaction that has not begun yet, so that its first statement may share that round trip."""
+
+    mode: str
+    lock_wait: float
+    send: Callable[["Session", "Opening"], None]
+
+
 class Session:
+    opening: Opening | None = None
+
     def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+        self._connection = connection
+
+    @property
+    def connection(self) -> Connection:
+        if opening := self.take_opening():
+            opening.send(self, opening)
+        return self._connection
+
+    def take_opening(self) -> Opening | None:
+        opening, self.opening = self.opening, None
+        return opening
 
     @property
     def driver(self) -> Any:

@@ -14,7 +14,7 @@ class Tx(Session):
     signing_key = ""
 
     def __init__(self, connection: Connection, dialect: Dialect) -> None:
-        self.connection = connection
+        self._connection = connection
         self.dialect = dialect
 
     def insert(self, table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -21,6 +21,7 @@ Mode = Literal["write", "snapshot", "probe"]
 LOCK_WAIT = 60.0
 # The shortest. It is not for a transaction that skips locked rows: MariaDB would then refuse to commit that.
 NO_WAIT = 0.01
+Columns = Mapping[str, Sequence[Any]]
 Take = Callable[[Session, Params], list[tuple[int, bytes]]]
 
 
@@ -118,10 +119,11 @@ class Dialect(ABC):
         }
         return self.compile(sqlalchemy.delete(table).where(self.among_listed(table.c.id, "ids")).filter_by(**wanted))
 
-    def update(self, session: Session, table: Table, rows: Sequence[Params], shared: Params) -> None:
-        """Gives each row, found by its `id`, its own values and the shared ones. The caller holds their locks."""
+    def update(self, session: Session, table: Table, ids: Sequence[str], columns: Columns, shared: Params) -> None:
+        """Gives each row its own values and the shared ones. The caller holds their locks."""
         statement = sqlalchemy.update(table).where(table.c.id == sqlalchemy.bindparam("row_id")).values(dict(shared))
-        session.execute(statement, [{"row_id" if k == "id" else k: v for k, v in row.items()} for row in rows])
+        rows = zip(ids, *columns.values(), strict=True)
+        session.execute(statement, [dict(zip(("row_id", *columns), row, strict=True)) for row in rows])
 
     def add_ids(self, session: Session, table: Table, ids: list[str]) -> None:
         """Adds those that are missing, to a table whose other columns may be null."""

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
 
+import msgspec
 import psycopg
 import sqlalchemy as sa
 from psycopg.types.string import TextLoader
@@ -29,21 +30,18 @@ from afterwork.model.errors import (
 )
 from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
-from afterwork.store.dialects.base import LOCK_WAIT, Compiled, Dialect, Mode, Names, Take, on_conflict
-from afterwork.store.session import Params, Session
+from afterwork.store.dialects.base import LOCK_WAIT, Columns, Compiled, Dialect, Mode, Names, Take, on_conflict
+from afterwork.store.session import Opening, Params, Session
 
 _MIGRATION_LOCK = int.from_bytes(b"afterwrk")
 # A queue table swings between empty and huge faster than its statistics follow. SET LOCAL leaves no
 # session state. JIT is off because the penalty on the forbidden plans would trigger it.
-_INDEXES_ONLY = "".join(
-    f"; SET LOCAL {name} = off" for name in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
-)
+_INDEXES_ONLY = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")
 _BEGIN = {
     # A process that freezes in mid-transaction must not keep its row locks for ever.
-    "write": "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '60s'"
-    + _INDEXES_ONLY,
-    "probe": "BEGIN" + _INDEXES_ONLY,
-    "snapshot": "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off",
+    "write": ("BEGIN ISOLATION LEVEL READ COMMITTED", _INDEXES_ONLY | {"idle_in_transaction_session_timeout": "60s"}),
+    "probe": ("BEGIN", _INDEXES_ONLY),
+    "snapshot": ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", {"jit": "off"}),
 }
 _ERRORS: dict[str, type[AfterworkError]] = {
     "40001": DatabaseBusy,
@@ -79,6 +77,7 @@ class Postgres(Dialect):
                 raise sa.exc.DisconnectionError
 
         engine = super().create_engine()
+        engine.dialect.use_native_hstore = False  # type: ignore[attr-defined]  # it costs two round trips to look for
         sa.event.listen(engine, "connect", _note_role)
         sa.event.listen(engine, "checkout", leave_if_demoted)
         return engine
@@ -117,8 +116,12 @@ class Postgres(Dialect):
             driver.execute(f"SET lock_timeout = {LOCK_WAIT * 1000:.0f}")
 
     def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
-        self.run(session, f"{_BEGIN[mode]}; SET LOCAL lock_timeout = {lock_wait * 1000:.0f}")
+        session.opening = Opening(mode, lock_wait, self._open)
         return True
+
+    def _open(self, session: Session, opening: Opening) -> None:
+        begin, settings = _opening_statements(opening)
+        self.run(session, begin + "".join(f"; SET LOCAL {name} = '{value}'" for name, value in settings.items()))
 
     def run(self, session: Session, sql: str) -> None:
         _check(session.driver.pgconn.exec_(sql.encode()))
@@ -164,11 +167,10 @@ class Postgres(Dialect):
         yield
 
     def fetch(self, session: Session, compiled: Compiled, params: Params) -> Sequence[Any]:
-        cursor = session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True, binary=True)
-        return cursor.fetchall()  # type: ignore[no-any-return]
+        return _execute(session, compiled, params, binary=True).fetchall()  # type: ignore[no-any-return]
 
     def change(self, session: Session, compiled: Compiled, params: Params) -> Any:
-        return session.driver.execute(compiled.sql, {**compiled.defaults, **params}, prepare=True)
+        return _execute(session, compiled, params, binary=False)
 
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]
@@ -210,8 +212,8 @@ class Postgres(Dialect):
     def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
         session.driver.execute(_insert_sql(table.name, columns), row, prepare=True)
 
-    def update(self, session: Session, table: Table, rows: Sequence[Params], shared: Params) -> None:
-        types = {name: _wire_type(table.c[name]) for name in rows[0] if name != "id"}
+    def update(self, session: Session, table: Table, ids: Sequence[str], columns: Columns, shared: Params) -> None:
+        types = {name: _wire_type(table.c[name]) for name in columns}
         arrays = ", ".join("%b::bytea[]" if kind == "bytea" else f"%t::{kind}[]" for kind in types.values())
         changes = ", ".join([*(f"{name} = given.{name}" for name in types), *(f"{name} = %s" for name in shared)])
         # By address, because with stale statistics a join by id could walk the whole table.
@@ -219,8 +221,8 @@ class Postgres(Dialect):
             f"UPDATE {table.name} t SET {changes} FROM unnest(%s::uuid[], {arrays}) given(id, {', '.join(types)}), "
             f"LATERAL (SELECT ctid FROM {table.name} WHERE id = given.id OFFSET 0) found WHERE t.ctid = found.ctid"
         )
-        ids, columns = self.id_list([row["id"] for row in rows]), [[row[name] for row in rows] for name in types]
-        session.driver.execute(statement, [*shared.values(), ids, *columns])
+        values = [_array(kind, columns[name]) for name, kind in types.items()]
+        session.driver.execute(statement, [*shared.values(), self.id_list(list(ids)), *values])
 
     def add_ids(self, session: Session, table: Table, ids: list[str]) -> None:
         statement = f"INSERT INTO {table.name} SELECT unnest(%s::uuid[]) ON CONFLICT DO NOTHING"
@@ -260,6 +262,43 @@ class Postgres(Dialect):
         return next(((pid, age) for pid, age in session.rows(text(query))), None)
 
 
+def _opening_statements(opening: Opening) -> tuple[str, dict[str, str]]:
+    begin, settings = _BEGIN[opening.mode]
+    return begin, settings | {"lock_timeout": f"{opening.lock_wait * 1000:.0f}"}
+
+
+def _execute(session: Session, compiled: Compiled, params: Params, binary: bool) -> Any:
+    """The first statement of a transaction goes in one round trip with its BEGIN."""
+    opening, driver, values = session.take_opening(), session.driver, {**compiled.defaults, **params}
+    if opening is None:
+        return driver.execute(compiled.sql, values, prepare=True, binary=binary)
+    begin, settings = _opening_statements(opening)
+    configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
+    with _pipeline(driver):
+        if opening.mode == "probe":  # a pipeline is a transaction by itself, which saves the COMMIT's trip too
+            session.opening = opening
+        else:
+            driver.execute(begin)
+        driver.execute(configure, prepare=True)
+        return driver.execute(compiled.sql, values, prepare=True, binary=binary)
+
+
+@contextmanager
+def _pipeline(driver: psycopg.Connection[Any]) -> Iterator[None]:
+    """Raises only the first error. The driver would log a warning for those that follow from it."""
+    errors = []
+    try:
+        with driver.pipeline():
+            try:
+                yield
+            except psycopg.Error as error:
+                errors.append(error)
+    except psycopg.Error as error:
+        errors.append(error)
+    if errors:
+        raise errors[0]
+
+
 def _refuses_writes(driver: psycopg.Connection[Any]) -> bool:
     """From version 14 on the server reports this along with its answers, so it costs no round trip."""
     return not driver.closed and driver.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
@@ -278,6 +317,13 @@ def _check(result: Any) -> None:
 @cache
 def _insert_sql(table: str, columns: tuple[str, ...]) -> str:
     return f"INSERT INTO {table} ({','.join(columns)}) VALUES ({','.join(['%s'] * len(columns))})"
+
+
+def _array(kind: str, values: Sequence[Any]) -> object:
+    """The driver takes a microsecond for each element. A JSON list of integers or nulls is nearly an array already."""
+    if kind.startswith("int") or values.count(None) == len(values):
+        return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
+    return list(values)
 
 
 def _wire_type(column: Column[Any]) -> str:
