@@ -8,7 +8,7 @@ from afterwork.worker.state import WorkerState
 
 BATCH = 1000
 _MOST_BATCHES = 6
-_TRIPS_PER_CLAIM = 6
+_TRIPS_PER_CLAIM = 6  # on MySQL; PostgreSQL takes three
 _CLAIMS_REMEMBERED = 10
 # In seconds. A job that is claimed ahead is to wait no longer than _HORIZON for its slot.
 _HORIZON = 0.1

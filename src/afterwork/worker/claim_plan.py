@@ -35,6 +35,10 @@ class ClaimPlan:
         self.is_stale = True  # whether it cannot go on until every head is read again
 
     @property
+    def has_heads(self) -> bool:
+        return bool(self._heads)
+
+    @property
     def next_try(self) -> float:
         return 0 if self._heads or self.is_stale else self._resting[0][0] if self._resting else float("inf")
 

@@ -62,12 +62,25 @@ class Claimer:
         self._appetite = Appetite(context.db, state, options.concurrency)
         self._claim_limit = BATCH
         self._lead = _SHORTEST_LEAD
+        self._slots_sleep = False
         self._reported_at = self._planned_after = float("-inf")
         self._reported: set[tuple[str, str | None]] = set()
 
     def run_once(self) -> float:
-        if (wanted := self._appetite.wanted(self._lead)) <= 0:
-            return _POLL
+        try:
+            wanted = self._appetite.wanted(self._lead)
+            wait = self._refresh_plan() if wanted > 0 else _POLL
+        finally:
+            self._wake_slots()
+        return wait or self._claim_round(wanted)
+
+    def _wake_slots(self) -> None:
+        if self._slots_sleep:
+            self._slots_sleep = False
+            self._state.on_jobs()
+
+    def _refresh_plan(self) -> float:
+        """Returns the seconds to wait, if it is too early to claim."""
         if (tasks := self._find_tasks()) is not self._tasks:
             self._compile(tasks)
         if self._plan_lacks_given_back_jobs:
@@ -80,6 +93,9 @@ class Claimer:
             self._heads.note_room(self._state.freed.pop())
         self._heads.note_ready([self._state.released.pop() for _ in range(len(self._state.released))])
         self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
+        return 0
+
+    def _claim_round(self, wanted: int) -> float:
         claimed, ends = 0, time.monotonic() + _LONGEST_ROUND
         while claimed < wanted and (now := time.monotonic()) < ends and (step := self._plan.next_step(now)):
             claimed += self._claim(step, 1 if step.is_suspect else min(wanted - claimed, self._claim_limit))
@@ -103,6 +119,7 @@ class Claimer:
         self._tasks = tasks
 
     def _claim(self, step: Step, limit: int) -> int:
+        self._wake_slots()
         token, asked = secrets.randbits(63), time.monotonic()
         try:
             taken = self._write_claim(step, limit, token)
@@ -168,6 +185,11 @@ class Claimer:
         jobs = [(turn, RunningJob(record, tasks[record.task], claim)) for turn, record in records]
         starts = {job_id: now + wait for job_id, wait in waits.items()}
         self._state.add(claim, jobs, starts, out_of_turn=self._plan_lacks_given_back_jobs and not starts)
+        # Busy slots starve this thread of the interpreter. So after a whole batch they wait for the next reading of the
+        # heads, and the database then works on the next claim while they run.
+        self._slots_sleep = True
+        if len(rows) < BATCH or not self._plan.has_heads:
+            self._wake_slots()
 
     def _on_idle(self) -> None:
         database, now = self._context.db, self._context.clock.micros()

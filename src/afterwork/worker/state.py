@@ -82,7 +82,6 @@ class WorkerState:
             self.give_back_waiting()
         if starts:
             self.on_paced()
-        self.on_jobs()
 
     def admit_paced(self, now: float) -> float:
         """Lets those start whose time has come, and returns the time of the next."""
