@@ -3,9 +3,9 @@
 import contextvars
 import logging
 import os
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,6 +16,7 @@ from afterwork.context.oplog import logger
 from afterwork.model.record import decode_record
 from afterwork.queue.task import Task
 from afterwork.worker.attempts import Attempts, Ending
+from afterwork.worker.executors.channel import Channel
 from afterwork.worker.executors.fork_server import flush_output
 from afterwork.worker.hooks import Hook, Lifespan, enter
 from afterwork.worker.running_job import Claim, RunningJob
@@ -35,20 +36,31 @@ class Order(NamedTuple):
     clock_offset: int
 
 
+_decode_order = msgspec.msgpack.Decoder(Order).decode
+
+
 class _Forwarder(logging.Handler):
     """Sends each record to the worker, whose handlers have the threads, files and connections that they need."""
 
-    channel: Connection | None = None
+    channel: Channel | None = None
+    is_shared = False
+
+    def share(self) -> None:
+        assert self.lock
+        with self.lock:  # a message that is on its way has taken no other
+            self.is_shared = True
 
     def send(self, message: object) -> None:
-        """The processes that a task forks send here too, so it takes a lock that ends with its holder."""
+        """The processes that a task forks send here too, so it then takes a lock that ends with its holder."""
         assert self.lock
         with self.lock:
-            if self.channel:
+            if self.channel and not self.is_shared:
+                self.channel.send(_encode(message))
+            elif self.channel:
                 encoded = _encode(message)
                 _lock(self.channel, os.F_LOCK)
                 try:
-                    self.channel.send_bytes(encoded)
+                    self.channel.send(encoded)
                 finally:
                     _lock(self.channel, os.F_ULOCK)
 
@@ -82,7 +94,8 @@ def serve(
     lifespans: Sequence[Lifespan],
     descriptor: int,
 ) -> None:
-    _forwarder.channel = channel = Connection(descriptor)
+    _forwarder.channel = channel = Channel(socket.socket(fileno=descriptor))
+    os.register_at_fork(before=_forwarder.share)
     try:
         with enter((make() for make in lifespans), None), handled_here(), suppress(EOFError, ConnectionError):
             forward_logs()  # again, since a lifespan may have added handlers, as it did in the worker
@@ -92,11 +105,11 @@ def serve(
     flush_output()
 
 
-def _run_jobs(context: Context, tasks: Mapping[str, Task[..., Any]], attempts: Attempts, channel: Connection) -> None:
+def _run_jobs(context: Context, tasks: Mapping[str, Task[..., Any]], attempts: Attempts, channel: Channel) -> None:
     clock = context.clock
     _forwarder.send(READY)
-    while order := channel.recv_bytes():
-        line, worker, clock.base, clock.offset = msgspec.msgpack.decode(order, type=Order)
+    while order := channel.receive():
+        line, worker, clock.base, clock.offset = _decode_order(order)
         record = decode_record(line)
         job = RunningJob(record, tasks[record.task], Claim(0, worker, clock))
         ending = contextvars.copy_context().run(attempts.call, job)
@@ -105,9 +118,9 @@ def _run_jobs(context: Context, tasks: Mapping[str, Task[..., Any]], attempts: A
         _forwarder.send(ending)
 
 
-def _lock(channel: Connection, command: int) -> None:
+def _lock(channel: Channel, command: int) -> None:
     with suppress(OSError):  # not every system can lock a socket
-        os.lockf(channel.fileno(), command, 0)
+        os.lockf(channel.socket.fileno(), command, 0)
 
 
 def _plain_values(fields: Any) -> dict[str, object]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import Context
-from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from afterwork.context.current import current
 from afterwork.model.job import Outcome
 from afterwork.model.record import encode_record
 from afterwork.worker.attempts import Ending, postponed, stopped
+from afterwork.worker.executors.channel import Channel
 from afterwork.worker.executors.child import OF_THE_JOB, READY, Order
 from afterwork.worker.executors.fork_server import ForkServer
 from afterwork.worker.running_job import RunningJob
@@ -22,6 +22,7 @@ from afterwork.worker.running_job import RunningJob
 # In seconds.
 _CHECK_INTERVAL = 0.05
 _IDLE_INTERVAL = 0.5
+_JUST_NOW = 0.001  # a child that answered within this time is taken to be alive
 _TIME_TO_START = 120.0
 
 _BROKEN = (EOFError, OSError, msgspec.DecodeError)
@@ -33,22 +34,24 @@ class Child:
 
     def __init__(self, forks: ForkServer) -> None:
         self._forks = forks
-        self._channel: Connection | None = None
+        self._channel: Channel | None = None
+        self._heard_at = 0.0
         self._is_ready = False
 
     def call(self, job: RunningJob) -> Ending:
         current.set(job)
         clock, timeout = job.claim.clock, job.definition.options.timeout or 0
         try:
-            channel = self._living_channel() or self._start()
+            is_fresh = time.monotonic() - self._heard_at < _JUST_NOW
+            channel = (self._channel if is_fresh else self._living_channel()) or self._start()
             if not self._is_ready and self._answer(job, _TIME_TO_START) != READY:
                 self._kill()
                 return stopped(job) if job.stop_reason else postponed("process")
+            self._is_ready = False  # a job that never reached the child has not failed
+            channel.send(msgspec.msgpack.encode(Order(encode_record(job.record), job.worker, clock.base, clock.offset)))
             self._is_ready = True
-            channel.send_bytes(
-                msgspec.msgpack.encode(Order(encode_record(job.record), job.worker, clock.base, clock.offset))
-            )
             if ending := self._answer(job, timeout):
+                self._heard_at = time.monotonic()
                 return ending
             job.stop(Outcome.TIMED_OUT)
         except _BROKEN:
@@ -69,27 +72,27 @@ class Child:
     def close(self, patience: float) -> None:
         if self._channel:
             with suppress(*_BROKEN):
-                self._channel.send_bytes(b"")
+                self._channel.send(b"")
                 list(self._messages(time.monotonic() + patience, None))
             self._kill()
 
     def tend(self) -> float | None:
         """Between jobs, its threads may log too. Returns the seconds until the next look, if it is alive."""
-        if not self._living_channel():
+        if not (channel := self._living_channel()):
             return None
-        return 0 if self._events.poll(0) else _IDLE_INTERVAL
+        return 0 if channel.has_message or self._events.poll(0) else _IDLE_INTERVAL
 
-    def _start(self) -> Connection:
+    def _start(self) -> Channel:
         self._is_ready = False
         channel, self._control = self._forks.spawn()
-        self._channel, self._events = Connection(channel.detach()), select.poll()
-        self._events.register(self._channel, select.POLLIN)
+        self._channel, self._events = Channel(channel, _CHECK_INTERVAL), select.poll()
+        self._events.register(channel, select.POLLIN)
         self._events.register(self._control, select.POLLIN)
         return self._channel
 
-    def _living_channel(self) -> Connection | None:
+    def _living_channel(self) -> Channel | None:
         try:
-            if self._channel and self._events.poll(0):
+            if self._channel and (self._channel.has_message or self._events.poll(0)):
                 list(self._messages(0, None))
         except _BROKEN:
             self._kill()
@@ -100,28 +103,35 @@ class Child:
 
     def _messages(self, deadline: float, job: RunningJob | None) -> Iterator[Ending]:
         """Passes log records on by itself. Raises EOFError once the child is dead."""
-        while self._channel and not (job and job.stop_reason):
+        while (channel := self._channel) and not (job and job.stop_reason):
             left = deadline - time.monotonic()
-            ready = dict(self._events.poll(max(0, min(left, _CHECK_INTERVAL)) * 1000))
-            if self._channel.fileno() in ready:
-                message = _decode_message(self._channel.recv_bytes())
+            may_wait = left > _CHECK_INTERVAL or channel.has_message
+            if (may_wait or self._is_readable(channel, left)) and (data := channel.receive()) is not None:
+                message = _decode_message(data)
                 if isinstance(message, Ending):
                     yield message
                 elif message.pop(OF_THE_JOB):
                     _handle(message)
                 else:
                     Context().run(_handle, message)
-            elif ready:
-                raise EOFError
+            elif may_wait:
+                self._is_readable(channel, 0)
             if left <= 0:
                 return
+
+    def _is_readable(self, channel: Channel, seconds: float) -> bool:
+        """Raises EOFError if the child is dead, even while a process that it started holds the channel open."""
+        ready = dict(self._events.poll(max(0, seconds) * 1000))
+        if ready and channel.socket.fileno() not in ready:
+            raise EOFError
+        return bool(ready)
 
     def _kill(self) -> int | None:
         """Ends the child and whatever it started, and returns its exit code once they are gone."""
         channel, self._channel = self._channel, None
         if channel is None:
             return None
-        with channel, self._control:
+        with channel.socket, self._control:
             with suppress(OSError):
                 self._control.send(b"x")
             with suppress(OSError, ValueError):
