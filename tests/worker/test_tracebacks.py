@@ -40,6 +40,22 @@ def in_equal_code(n):
     exec(compile("1 / 0", f"file{n}", "exec"))
 
 
+class Mute(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+def at_one_line(n):
+    noted = OSError("noted")
+    noted.add_note("a note")
+    errors = [OSError(f"a: {n}\nb"), KeyError(n), OSError(), OSError(f"{n}"), noted, Mute(), NameError("x", name="nn")]
+    return [caught(throw, error) for error in errors]
+
+
+def throw(error):
+    raise error
+
+
 def caught(function, n):
     try:
         function(n)
@@ -51,6 +67,11 @@ def caught(function, n):
 def test_a_traceback_reads_as_pythons_own_however_often_it_comes(function):
     for n in [0, 1, 2, 3] * 2:
         error = caught(function, n)
+        assert format_error(error, error.__traceback__) == "".join(traceback.format_exception(error))
+
+
+def test_errors_from_one_line_each_keep_their_own_class_text_and_notes():
+    for error in [*at_one_line(1), *at_one_line(2)]:
         assert format_error(error, error.__traceback__) == "".join(traceback.format_exception(error))
 
 

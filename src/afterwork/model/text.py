@@ -22,10 +22,12 @@ def storable(text: str, limit: int) -> str:
     """Escapes NUL and lone surrogates, and cuts the middle out of what is too long."""
     if len(text) > limit:
         text = f"{text[: limit // 2]}\n[{len(text) - limit} characters cut]\n{text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return (text if text.isascii() else text.encode(errors="backslashreplace").decode()).replace("\0", "\\x00")
 
 
 def for_terminal(text: str, *, as_json: bool = False) -> str:
+    if text.isprintable():
+        return text
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}" if as_json else ascii(match[0])[1:-1], text)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -146,16 +147,24 @@ def current_job() -> RunningJob:
 
 
 class _AttemptHandler(logging.Handler):
-    def emit(self, entry: logging.LogRecord) -> None:
+    def handle(self, entry: logging.LogRecord) -> bool:
+        """In place of `emit`, which would double the cost of a line."""
         job = current.get(None)
-        if job is not None:
-            try:
-                message = storable(self.format(entry), _MAX_LINE)
-                job.keep_log(
-                    LogRecord(job.claim.clock.micros(), entry.levelname.lower(), storable(entry.name, 200), message)
-                )
-            except Exception:
-                self.handleError(entry)
+        if job is None or (self.filters and not self.filter(entry)):
+            return False
+        try:
+            has_more = self.formatter or entry.exc_info or entry.exc_text or entry.stack_info
+            message = storable(self.format(entry) if has_more else entry.getMessage(), _MAX_LINE)
+            with self.lock:  # type: ignore[union-attr]
+                job.keep_log(LogRecord(job.claim.clock.micros(), *_origin(entry.levelname, entry.name), message))
+        except Exception:
+            self.handleError(entry)
+        return True
+
+
+@lru_cache(256)
+def _origin(level: str, logger: str) -> tuple[str, str]:
+    return level.lower(), storable(logger, 200)
 
 
 _handler = _AttemptHandler()

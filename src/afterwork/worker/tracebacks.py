@@ -6,12 +6,16 @@ from types import TracebackType
 from typing import Any
 
 _MOST_STACKS = 256
+_MOST_KINDS = 16  # of errors at one stack
+# Python adds members, source lines or suggestions to these.
+_WITH_MORE = (BaseExceptionGroup, SyntaxError, NameError, AttributeError, ImportError)
 
 
 class _Formatted(traceback.StackSummary):
     def __init__(self, frames: TracebackType | None) -> None:
         super().__init__(traceback.extract_tb(frames))
         self._lines = ["".join(super().format())]
+        self.beginnings: dict[type, str] = {}  # all that stands before an error's text, by its class
 
     def format(self, **_: Any) -> list[str]:
         return self._lines
@@ -21,6 +25,32 @@ _stacks: dict[tuple[object, ...], _Formatted] = {}
 
 
 def format_error(error: BaseException, frames: TracebackType | None) -> str:
+    if not _stands_alone(error) or not (text := _text(error)):
+        return _format_whole(error, frames)
+    # Only the text differs from one such error to the next.
+    beginnings = _stack(frames).beginnings
+    if (beginning := beginnings.get(type(error))) is None:
+        whole = _format_whole(error, frames)
+        if whole.endswith(f": {text}\n") and len(beginnings) < _MOST_KINDS:
+            beginnings[type(error)] = whole[: -len(text) - 1]
+        return whole
+    return f"{beginning}{text}\n"
+
+
+def _stands_alone(error: BaseException) -> bool:
+    """Whether Python would show nothing but its stack, its class and its text."""
+    is_chained = error.__cause__ is not None or (error.__context__ is not None and not error.__suppress_context__)
+    return not (is_chained or isinstance(error, _WITH_MORE) or hasattr(error, "__notes__"))
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _format_whole(error: BaseException, frames: TracebackType | None) -> str:
     whole = traceback.TracebackException(type(error), error, frames, limit=0, compact=True)
     parts: list[tuple[Any, Any, TracebackType | None]] = [(whole, error, frames)]
     while parts:

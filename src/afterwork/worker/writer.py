@@ -124,7 +124,7 @@ class Writer:
         how = f" with {kind}" if kind.isidentifier() and not record.key_id else ""
         now = record.status
         if record.run_at and not record.finished_at:
-            now += f", due {to_datetime(record.run_at):%F %T} UTC"
+            now += f", due {to_datetime(record.run_at).isoformat(' ')[:19]} UTC"
         what = f"attempt {attempt.number} {attempt.outcome.replace('_', ' ')}{how}; now {now}"
         self._context.log.note(level, "job", f"Job {record.id} ({record.task}): {what}.", record.id)
 
