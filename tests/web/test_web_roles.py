@@ -77,6 +77,8 @@ def test_an_auditor_exports_and_verifies_and_changes_nothing(secretive):
     assert secretive.archive.history()[0].by == "web-auditor"
     for asked in ({"plain_text": True}, {"filter": {"where": {"iban": "hush"}}}):
         assert auditor.post("/api/jobs/export", json=asked).status_code == 403
+    # Having no keys would stop it too, but only after the journal had said that the auditor read plain text.
+    assert [entry.details for entry in secretive.archive.history(action="export")] == [{"filter": {"task": "pay"}}]
     assert client_for(secretive, READER).post("/jobs/export").status_code == 403
 
 

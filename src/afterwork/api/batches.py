@@ -14,7 +14,6 @@ from afterwork.model.gaps import Gaps
 from afterwork.model.ids import as_uuid, id_of, ids_made_after
 from afterwork.model.instants import MINUTE, to_datetime
 from afterwork.model.job import FINAL_STATUSES, Job
-from afterwork.model.keyring import Keyring
 from afterwork.model.results import CancelResult
 from afterwork.model.status import Batch, OpenBatches
 from afterwork.model.text import MAX_COUNT, check_int
@@ -52,7 +51,7 @@ class Batches:
         wanted = Filter(batch=str(batch.id), status=tuple(one for one in FINAL_STATUSES if one != "completed"))
         search = Search(context, wanted, after=ids_made_after(str(batch.id), -MINUTE, 0)[0], on_unread=gaps)
         hits = islice(search, min(check_int(limit, "limit", 0, MAX_COUNT), batch.failed))
-        return [(context.keyring if decrypt else Keyring()).to_job(hit.record, hit.archived) for hit in hits]
+        return [context.keys(decrypt).to_job(hit.record, hit.archived) for hit in hits]
 
     def totals(self) -> OpenBatches:
         """Of the batches that have not finished."""

@@ -12,7 +12,7 @@ from uuid import UUID
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.query import id_parts
 from afterwork.archive.query.aggregate import count, group
-from afterwork.archive.query.get import get_job, get_jobs
+from afterwork.archive.query.get import Hit, get_job, get_jobs
 from afterwork.archive.query.search import Search
 from afterwork.model.async_wrappers import iterate_on_a_thread, to_async
 from afterwork.model.durations import Duration, parse_duration
@@ -21,7 +21,6 @@ from afterwork.model.filter import Filter, parse_filter
 from afterwork.model.gaps import Gaps
 from afterwork.model.ids import id_of, parse_id, parse_short_id
 from afterwork.model.job import Job, Status
-from afterwork.model.keyring import Keyring
 from afterwork.model.results import Group
 from afterwork.model.text import MAX_COUNT, check_int
 from afterwork.store import dependencies, jobs
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from pyarrow import RecordBatchReader
 
 JobId = UUID | str
-
-_NO_KEYS = Keyring()
 
 
 @dataclass
@@ -53,7 +50,7 @@ class JobReads:
 
     def get(self, job_id: JobId, *, decrypt: bool = True) -> Job:
         hit = get_job(self._context, parse_id(job_id))
-        job = self._keys(decrypt).to_job(hit.record, hit.archived)
+        job = self._context.keys(decrypt).to_job(hit.record, hit.archived)
         if job.status == Status.RUNNING:
             job.stop_requested = self._context.db.read(lambda tx: jobs.cancel_requested(tx, hit.record.id))
         return job
@@ -61,20 +58,20 @@ class JobReads:
     def with_short_id(self, short_id: str, *, decrypt: bool = True) -> builtins.list[Job]:
         """The jobs whose ids end in these 8 to 12 characters."""
         hits = id_parts.ending_with(self._context, parse_short_id(short_id))
-        return [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits]
+        return self._jobs(hits, decrypt)
 
     def children(self, job_id: JobId, *, limit: int = 50, decrypt: bool = True) -> SomeJobs:
         """A quick look for the jobs that this one enqueued. `find(parent=)` reads on until it has them all."""
         parent = get_job(self._context, parse_id(job_id)).record
         hits, is_whole = id_parts.children_of(self._context, parent, check_int(limit, "limit", 1, MAX_COUNT))
-        return SomeJobs([self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits], is_whole)
+        return SomeJobs(self._jobs(hits, decrypt), is_whole)
 
     def dependents(self, target: JobId, *, limit: int = 50, decrypt: bool = True) -> SomeJobs:
         """Some of the jobs that wait for this job or batch now. `find(depends_on=)` has all that ever did."""
         checked, most = id_of(target), check_int(limit, "limit", 1, MAX_COUNT)
         ids = self._context.db.probe(lambda tx: dependencies.some_on_target(tx, checked, most + 1))
         hits = get_jobs(self._context, ids[:most]) if ids else {}
-        found = [self._keys(decrypt).to_job(hit.record, hit.archived) for _, hit in sorted(hits.items())]
+        found = self._jobs([hits[job_id] for job_id in sorted(hits)], decrypt)
         waiting = [job for job in found if any(str(wait.id) == checked for wait in job.waiting_for)]
         return SomeJobs(waiting, len(ids) <= most)
 
@@ -123,15 +120,15 @@ class JobReads:
         """With `gaps`, a tier that is down is noted there, and does not raise."""
         search = self._search(parse_filter(**filter), after, newest_first, decrypt, gaps)
         hits = [*islice(search, *_window(check_int(limit, "limit", 1, MAX_COUNT) + 1, offset))]
-        items = [self._keys(decrypt).to_job(hit.record, hit.archived) for hit in hits[:limit]]
+        items = self._jobs(hits[:limit], decrypt)
         return JobPage(items, items[-1].id if len(hits) > limit else None, search.unreadable)
 
     def count(self, *, decrypt: bool = True, **filter: Any) -> int:
-        return count(self._context, parse_filter(**filter), self._keys(decrypt))
+        return count(self._context, parse_filter(**filter), self._context.keys(decrypt))
 
     def group(self, by: str, *, decrypt: bool = True, gaps: Gaps | None = None, **filter: Any) -> builtins.list[Group]:
         """Counts by "error", "task", "queue" or "status", the largest group first."""
-        return group(self._context, parse_filter(**filter), self._keys(decrypt), by, gaps)
+        return group(self._context, parse_filter(**filter), self._context.keys(decrypt), by, gaps)
 
     def to_arrow(
         self, columns: Iterable[str] | None = None, *, decrypt: bool = True, **filter: Any
@@ -139,13 +136,13 @@ class JobReads:
         """The columns of an export, or some of them, read as they are needed and in no particular order."""
         with needs_extra("parquet", "to_arrow"):
             from afterwork.archive.query.relations import JobsTable
-        return JobsTable(self._context, parse_filter(**filter), self._keys(decrypt)).reader(columns)
+        return JobsTable(self._context, parse_filter(**filter), self._context.keys(decrypt)).reader(columns)
 
     def sql(self, query: str, *, decrypt: bool = True, **filter: Any) -> "RecordBatchReader":
         """Answers a query on the tables `jobs` and `attempts`. It can read files, so never pass it a stranger's."""
         with needs_extra("sql", "SQL"):
             from afterwork.archive.query.sql import answer
-        return answer(self._context, query, parse_filter(**filter), self._keys(decrypt))
+        return answer(self._context, query, parse_filter(**filter), self._context.keys(decrypt))
 
     def wait(self, job_id: JobId, timeout: Duration | None = None) -> Job:
         """The job, once it has finished. Raises TimeoutError if that takes longer."""
@@ -173,13 +170,14 @@ class JobReads:
     acount = to_async(count)
     agroup = to_async(group)
 
-    def _keys(self, decrypt: bool) -> Keyring:
-        return self._context.keyring if decrypt else _NO_KEYS
+    def _jobs(self, hits: Iterable[Hit], decrypt: bool) -> builtins.list[Job]:
+        keyring = self._context.keys(decrypt)
+        return [keyring.to_job(hit.record, hit.archived) for hit in hits]
 
     def _search(
         self, wanted: Filter, after: JobId | None, newest_first: bool, decrypt: bool, gaps: Gaps | None = None
     ) -> Search:
-        start, keyring = None if after is None else parse_id(after), self._keys(decrypt)
+        start, keyring = None if after is None else parse_id(after), self._context.keys(decrypt)
         return Search(self._context, wanted, newest_first=newest_first, after=start, keyring=keyring, on_unread=gaps)
 
     def _result_of(self, job: Job) -> Any:

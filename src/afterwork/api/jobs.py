@@ -27,6 +27,7 @@ from afterwork.model.results import (
     OnProgress,
     RetryResult,
 )
+from afterwork.model.text import MAX_NAME_LENGTH
 from afterwork.queue import lifecycle
 from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.retry import retry_one
@@ -52,6 +53,12 @@ class Jobs(JobReads):
                 'No tasks are known; give --app module:app, or write app = "module:app" in afterwork.toml.'
             )
 
+    def task_named(self, name: str) -> Task[..., Any]:
+        self.require_tasks()
+        if name not in self._tasks:
+            raise InvalidInput(unknown_name("task", str(name)[:MAX_NAME_LENGTH], self._tasks))
+        return self._tasks[name]
+
     def enqueue(self, task: str, payload: Mapping[str, Any], *, by: str | None = None, **options: Any) -> Job:
         """Enqueues on a person's behalf, so the journal records it. `options` are those of `using`."""
         return self.try_enqueue(task, payload, by=by, **options).job
@@ -60,14 +67,12 @@ class Jobs(JobReads):
         self, task: str, payload: Mapping[str, Any], *, by: str | None = None, once: str | None = None, **options: Any
     ) -> Change:
         """Also says whether a job was added. For a day, a second call with the same `once` adds none."""
-        self.require_tasks()
-        if task not in self._tasks:
-            raise InvalidInput(unknown_name("task", task, self._tasks))
+        target = self.task_named(task)
         if options.get("connection") is not None:
             raise InvalidInput("jobs.enqueue commits by itself; to join a transaction, use task.using(connection=...).")
         if options.get("batch") is not None:
             raise InvalidInput("jobs.enqueue commits by itself; to add to a batch, use task.using(batch=...).")
-        record = self._tasks[task].using(**options).new_record(payload)
+        record = target.using(**options).new_record(payload)
         operation = self._context.operation("enqueue", by, record.queue, job_id=record.id)
 
         def work(tx: Tx) -> Record | str:
@@ -211,9 +216,8 @@ class Jobs(JobReads):
         """`export`, which also counts the encrypted jobs. They stay so, unless `plain_text` is set."""
         from afterwork.api.exports import Export
 
-        return Export(self._context, parse_filter(**filter), self._keys(decrypt), plain_text).write(
-            path, by, on_progress
-        )
+        export = Export(self._context, parse_filter(**filter), self._context.keys(decrypt), plain_text)
+        return export.write(path, by, on_progress)
 
     def import_file(
         self,

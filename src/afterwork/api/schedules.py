@@ -14,7 +14,7 @@ from afterwork.model.job import Archived
 from afterwork.model.keyring import Keyring
 from afterwork.model.record import Record
 from afterwork.model.schedule import Definition, Schedule
-from afterwork.model.text import check_choice
+from afterwork.model.text import MAX_COUNT, check_choice, check_int
 from afterwork.queue.options import ScheduleOptions
 from afterwork.queue.task import Task
 from afterwork.schedules import terminated
@@ -57,11 +57,12 @@ class Schedules:
     ) -> builtins.list[Schedule]:
         """The active schedules by name, then the terminated ones, newest first, from every tier."""
         wanted = None if status is None else check_choice(status, "status", ("active", "terminated"))
-        keyring = self._context.keyring if decrypt else Keyring()
+        most = MAX_COUNT if limit is None else check_int(limit, "limit", 0, MAX_COUNT)
+        keyring = self._context.keys(decrypt)
         rows = self._context.db.read(schedules.active) if wanted != "terminated" else []
-        found = [self._active(row, keyring) for row in rows][:limit]
+        found = [self._active(row, keyring) for row in rows[:most]]
         if wanted != "active":
-            ended = islice(terminated.newest_first(self._context), None if limit is None else limit - len(found))
+            ended = islice(terminated.newest_first(self._context), most - len(found))
             found += [self._terminated(hit.record, hit.archived, keyring) for hit in ended]
         return found
 
@@ -73,7 +74,7 @@ class Schedules:
                 return schedule
         for hit in terminated.newest_first(self._context):
             if key == hit.record.id or schedule_tag(key) in hit.record.tags:
-                return self._terminated(hit.record, hit.archived, self._context.keyring if decrypt else Keyring())
+                return self._terminated(hit.record, hit.archived, self._context.keys(decrypt))
         raise NotFound(f"There is no schedule {key!r:.80}.")
 
     def cancel(self, name_or_id: str | UUID, *, by: str | None = None) -> Schedule:

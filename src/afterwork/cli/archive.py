@@ -8,7 +8,7 @@ from typer import Argument, Option
 from afterwork.app import App
 from afterwork.cli import integrity, retention
 from afterwork.cli.job_view import list_jobs
-from afterwork.cli.jobs import one_or_all
+from afterwork.cli.jobs import change_each
 from afterwork.cli.options import (
     TABLE,
     AsPlan,
@@ -27,13 +27,12 @@ from afterwork.cli.options import (
     options_of,
     require_choice,
 )
-from afterwork.cli.output import TABLE_LIMIT, fail, listing, progress, reasons_text, report, say, table, text_of
+from afterwork.cli.output import fail, listing, progress, reasons_text, report, rows_to_read, say, table, text_of
 from afterwork.cli.plans import preview
 from afterwork.config.policy import ArchivalConfig, ArchivalPolicy
 from afterwork.model.durations import in_words, parse_duration
-from afterwork.model.errors import AfterworkError, InvalidInput
-from afterwork.model.ids import parse_id
-from afterwork.model.job import FINAL_STATUSES
+from afterwork.model.errors import InvalidInput
+from afterwork.model.job import FINAL_STATUSES, Job
 from afterwork.model.keys import keys_of
 from afterwork.model.results import ArchiveResult
 from afterwork.model.text import counted, size_text
@@ -130,17 +129,12 @@ def restore(
     app: App, ids: Annotated[list[str], Argument(metavar="JOB_ID")], by: By = None, format: Format = TABLE
 ) -> None:
     """Make archived jobs pending again. They will run again."""
-    restored, problems = [], []
-    for job_id in [*dict.fromkeys(map(parse_id, ids))]:
-        try:
-            restored.append(app.archive.restore(job_id, by=by))
-        except AfterworkError as error:
-            problems.append(str(error))
-    if restored:
-        lines = [f"Restored {job.id} to queue {job.queue}; it will run again." for job in restored]
-        report(format, one_or_all(restored) if len(ids) == 1 else restored, *lines)
-    if problems:
-        fail(*dict.fromkeys(problems))
+
+    def restore_one(job_id: str) -> tuple[Job, str]:
+        job = app.archive.restore(job_id, by=by)
+        return job, f"Restored {job.id} to queue {job.queue}; it will run again."
+
+    change_each(format, ids, restore_one)
 
 
 @command(commands)
@@ -187,7 +181,8 @@ def history(
     format: RowsFormat = TABLE,
 ) -> None:
     """Show the journal of every archive, move, restore and deletion, newest first."""
-    limit = TABLE_LIMIT if limit is None and format == "table" else limit
     columns = ("at", "action", "jobs", "bytes", "queue", "by", "reason", "details", "left", "done_at")
-    entries = app.archive.history(limit=limit, offset=offset, action=action)
-    listing(format, entries, ("operation_id", *columns), in_table=columns, empty="The journal is empty.")
+    entries = app.archive.history(limit=rows_to_read(format, limit), offset=offset, action=action)
+    listing(
+        format, entries, ("operation_id", *columns), in_table=columns, empty="The journal is empty.", cut=limit is None
+    )

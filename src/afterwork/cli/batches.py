@@ -7,10 +7,9 @@ from typer import Option
 
 from afterwork.app import App
 from afterwork.cli.options import TABLE, By, Format, Limit, RowsFormat, command, group
-from afterwork.cli.output import TABLE_LIMIT, complain, listing, report, say, table, text_of
+from afterwork.cli.output import listing, report, rows_to_read, say, table, text_of
 from afterwork.model.reports import left_by, summary_of
 from afterwork.model.status import Batch, Failure
-from afterwork.model.text import MAX_COUNT
 
 batches, limits = group(), group()
 
@@ -23,13 +22,8 @@ def list_batches(
     format: RowsFormat = TABLE,
 ) -> None:
     """List batches, newest first."""
-    capped = format == "table" and limit is None
-    most = TABLE_LIMIT + 1 if capped else MAX_COUNT if limit is None else limit
-    found = app.batches.list(limit=most, unfinished=unfinished)
-    shown = found[:TABLE_LIMIT] if capped else found
-    listing(format, shown, [field.name for field in fields(Batch)], empty="No batches.")
-    if len(shown) < len(found):
-        complain(f"Only the first {TABLE_LIMIT} are shown; give --limit, or --format csv for all.")
+    found = app.batches.list(limit=rows_to_read(format, limit), unfinished=unfinished)
+    listing(format, found, [field.name for field in fields(Batch)], empty="No batches.", cut=limit is None)
 
 
 @command(batches)

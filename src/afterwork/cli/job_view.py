@@ -1,11 +1,10 @@
 """How jobs look on the command line."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from textwrap import indent
 from typing import Any
 
-from afterwork.cli.output import TABLE_LIMIT, complain, listing, say, text_of, to_json
+from afterwork.cli.output import listing, say, text_of, to_json
 from afterwork.model.durations import roughly
 from afterwork.model.job import Attempt, Job, JobSummary
 
@@ -13,27 +12,20 @@ _FEW = 10
 
 
 def list_jobs(format: str, jobs: Iterator[Job], limit: int | None, *, archive_view: bool = False) -> None:
-    def capped() -> Iterable[Job]:
-        yield from islice(jobs, TABLE_LIMIT)
-        if next(jobs, None):
-            more.append(f"Only the first {TABLE_LIMIT} are shown; give --limit, or --format csv for all.")
-
     def in_full(job: Job) -> dict[str, Any]:
         return job.summary() | {name: getattr(job, name) for name in Job.__slots__}
 
-    more: list[str] = []
     times = ("archived_at", "archival_reason") if archive_view else ("created_at", "finished_at")
     listing(
         format,
-        capped() if format == "table" and limit is None else jobs,
+        jobs,
         list(JobSummary.__annotations__),
         row=Job.summary,
         in_table=("id", "queue", "task", "status", *times, "tier"),
         as_json=Job.summary if archive_view else in_full,
         empty="No jobs found.",
+        cut=limit is None,
     )
-    for note in more:
-        complain(note)
 
 
 def show_job(job: Job) -> None:

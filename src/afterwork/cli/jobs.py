@@ -1,5 +1,6 @@
 """`afterwork jobs ...`"""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,10 +28,10 @@ from afterwork.cli.options import (
 from afterwork.cli.output import complain, fail, listing, progress, reasons_text, report, text_of
 from afterwork.cli.plans import preview
 from afterwork.model.checkpoint import manifest_path
-from afterwork.model.errors import InvalidInput
+from afterwork.model.errors import AfterworkError, InvalidInput
 from afterwork.model.ids import parse_id
 from afterwork.model.job import Job
-from afterwork.model.reports import is_too_late, left_by
+from afterwork.model.reports import left_by, unless_too_late
 from afterwork.model.text import counted
 from afterwork.model.values import parse_payload
 from afterwork.queue.options import EnqueueOptions
@@ -99,12 +100,14 @@ def cancel(
     format: Format = TABLE,
 ) -> None:
     """Cancel unfinished jobs, by id or by filter. A filter needs --dry-run, --plan or --confirm."""
+
+    def cancel_one(job_id: str) -> tuple[Job, str]:
+        change = app.jobs.try_cancel(job_id, by=by)
+        return unless_too_late(change), change.message
+
     if ids:
-        changes = [app.jobs.try_cancel(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run or plan)]
-        late = [change.message for change in changes if is_too_late(change)]
-        if done := [change for change in changes if not is_too_late(change)]:
-            report(format, one_or_all([change.job for change in done]), *(change.message for change in done))
-        return fail(*late) if late else None
+        _require_only_ids(wanted, dry_run or plan)
+        return change_each(format, ids, cancel_one)
     require_choice(dry_run, confirm, plan)
     if plan:
         return preview(app, "cancel", format, by=by, **wanted)
@@ -142,8 +145,8 @@ def retry(
 ) -> None:
     """Run finished jobs again, live or archived. Completed and cancelled ones only if --status names them."""
     if ids:
-        jobs = [app.jobs.retry(job_id, by=by) for job_id in _only_ids(ids, wanted, dry_run or plan or bool(rate))]
-        return report(format, one_or_all(jobs), *(f"Job {job.id} will run again." for job in jobs))
+        _require_only_ids(wanted, dry_run or plan or bool(rate))
+        return change_each(format, ids, lambda one: (app.jobs.retry(one, by=by), f"Job {one} will run again."))
     require_choice(dry_run, confirm, plan)
     if plan:
         return preview(app, "retry", format, rate=rate, by=by, **wanted)
@@ -213,15 +216,29 @@ def import_(
     report(format, result, *lines, *([f"Left out {reasons_text(left_out)}."] if left_out else []))
 
 
-def one_or_all(jobs: list[Job]) -> Job | list[Job]:
-    return jobs[0] if len(jobs) == 1 else jobs
+def change_each(format: str, ids: list[str], change: Callable[[str], tuple[Job, str]]) -> None:
+    """`change` returns the job and a sentence. One that fails stops no other, and all that were made are reported."""
+    jobs, lines, problems = [], [], []
+    for job_id in dict.fromkeys(map(parse_id, ids)):
+        try:
+            job, line = change(job_id)
+        except AfterworkError as error:
+            if len(ids) == 1:
+                raise
+            problems.append(str(error))
+        else:
+            jobs.append(job)
+            lines.append(line)
+    if jobs:
+        report(format, jobs[0] if len(ids) == 1 else jobs, *lines)
+    if problems:
+        fail(*dict.fromkeys(problems))
 
 
 def _still_waits(job: Job) -> list[str]:
     return [f"It waits for {first_few(job.waiting_for)}."] if job.waiting_for else []
 
 
-def _only_ids(ids: list[str], wanted: Wanted, filter_options: bool) -> list[str]:
+def _require_only_ids(wanted: Wanted, filter_options: bool) -> None:
     if wanted or filter_options:
         raise InvalidInput("Give job ids or a filter, not both; --dry-run, --plan and --rate go with a filter.")
-    return [parse_id(job_id) for job_id in ids]

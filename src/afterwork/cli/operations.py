@@ -18,7 +18,18 @@ from afterwork.cli.options import (
     options_of,
     require_database,
 )
-from afterwork.cli.output import TABLE_LIMIT, complain, fail, listing, progress, report, say, table, text_of
+from afterwork.cli.output import (
+    TABLE_LIMIT,
+    complain,
+    fail,
+    listing,
+    progress,
+    report,
+    rows_to_read,
+    say,
+    table,
+    text_of,
+)
 from afterwork.config.sections import QueueLimits
 from afterwork.model.durations import roughly
 from afterwork.model.errors import InvalidInput
@@ -163,9 +174,9 @@ def list_schedules(
     format: RowsFormat = TABLE,
 ) -> None:
     """List schedules, with the terminated ones from every tier."""
-    found = app.schedules.list(status, limit=TABLE_LIMIT if limit is None and format == "table" else limit)
+    found = app.schedules.list(status, limit=rows_to_read(format, limit))
     shown = ("name", "cron", "timezone", "status", "next_at", "terminated_at", "termination")
-    listing(format, found, ("id", "task", "queue", *shown), in_table=shown, empty="No schedules.")
+    listing(format, found, ("id", "task", "queue", *shown), in_table=shown, empty="No schedules.", cut=limit is None)
 
 
 @command(schedules)

@@ -17,7 +17,7 @@ from rich.cells import cell_len
 
 from afterwork.model.durations import roughly
 from afterwork.model.results import LEFT_BECAUSE, OnProgress
-from afterwork.model.text import for_spreadsheet, for_terminal
+from afterwork.model.text import MAX_COUNT, for_spreadsheet, for_terminal
 
 TABLE_LIMIT = 100
 
@@ -64,6 +64,11 @@ def to_json(value: object, indent: int = -1) -> str:
     return text if text.isascii() else for_terminal(text, as_json=True)
 
 
+def rows_to_read(format: str, limit: int | None) -> int:
+    """For a `listing` that is cut where no limit is given. One row more tells whether it was."""
+    return limit if limit is not None else TABLE_LIMIT + 1 if format == "table" else MAX_COUNT
+
+
 def listing(
     format: str,
     items: Iterable[_T],
@@ -74,8 +79,12 @@ def listing(
     as_json: Callable[[_T], object] = lambda item: item,
     text: Callable[[object], str] | None = None,
     empty: str = "Nothing found.",
+    cut: bool = False,
 ) -> None:
-    """Streams a list. If reading it fails midway, the JSON stays unclosed, so that it cannot pass for whole."""
+    """Streams a list. If reading it fails midway, the JSON stays unclosed, so that it cannot pass for whole.
+
+    With `cut`, a table stops at TABLE_LIMIT rows, and says so.
+    """
     remaining = iter(items)
     first = list(islice(remaining, 1))
     items = chain(first, remaining)
@@ -89,8 +98,10 @@ def listing(
         writer.writerow(map(_csv_cell, columns))
         writer.writerows([_csv_cell(values[name]) for name in columns] for values in map(row, items))
     elif first:
-        shown = in_table or columns
-        table(shown, ([values[name] for name in shown] for values in map(row, items)), text)
+        shown, rows = in_table or columns, map(row, islice(items, TABLE_LIMIT if cut else None))
+        table(shown, ([values[name] for name in shown] for values in rows), text)
+        if cut and next(remaining, None):
+            complain(f"Only the first {TABLE_LIMIT} are shown; give --limit, or --format csv for all.")
     else:
         say(empty)
 

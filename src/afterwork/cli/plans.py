@@ -3,10 +3,10 @@
 from typing import Any
 
 from afterwork.app import App
-from afterwork.cli.options import TABLE, By, Format, RowsFormat, command, group
-from afterwork.cli.output import complain, fail, listing, progress, report, text_of
+from afterwork.cli.options import TABLE, By, Format, Limit, RowsFormat, command, group
+from afterwork.cli.output import complain, fail, listing, progress, report, rows_to_read, text_of
 from afterwork.model.plan import Plan
-from afterwork.model.results import EraseResult
+from afterwork.model.reports import is_incomplete
 
 commands = group()
 
@@ -18,10 +18,10 @@ def preview(app: App, kind: str, format: str, **asked: Any) -> None:
 
 
 @command(commands, "list")
-def list_(app: App, format: RowsFormat = TABLE) -> None:
+def list_(app: App, limit: Limit = None, format: RowsFormat = TABLE) -> None:
     """List the latest plans, also those of the dashboard and HTTP."""
     columns = ("id", "started_at", "kind", "state", "can_confirm", "by", "summary")
-    listing(format, app.plans.list(), columns, empty="No plans.")
+    listing(format, app.plans.list(limit=rows_to_read(format, limit)), columns, empty="No plans.", cut=limit is None)
 
 
 @command(commands)
@@ -50,7 +50,7 @@ def preview_again(app: App, plan_id: str, by: By = None, format: Format = TABLE)
 
 def _conclude(format: str, plan: Plan) -> None:
     _show(format, plan)
-    if plan.error or (isinstance(plan.result, EraseResult) and not plan.result.complete):
+    if plan.error or is_incomplete(plan.result):
         fail(*filter(None, [plan.error]))
 
 

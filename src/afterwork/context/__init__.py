@@ -10,7 +10,7 @@ from afterwork.context.oplog import OperationalLog
 from afterwork.model.clock import Clock
 from afterwork.model.keyring import Keyring
 from afterwork.model.signing import signer_for
-from afterwork.model.text import check_name
+from afterwork.model.text import check_name, check_reason
 from afterwork.store.database import Database
 from afterwork.store.journal import Operation
 
@@ -31,12 +31,16 @@ class Context:
         self.settings = settings
         self.log = OperationalLog(self.db)
 
+    def keys(self, decrypt: bool) -> Keyring:
+        """Without `decrypt` there are none, so that encrypted jobs stay locked."""
+        return self.keyring if decrypt else Keyring()
+
     def operation(
         self, action: str, by: str | None, queue: str | None = None, reason: str | None = None, /, **details: Any
     ) -> Operation:
         """What the journal is to say of a change that starts now."""
         self.db.require_queue(action)
-        why = None if reason is None else check_name(str(reason).strip(), "A reason", 1000)
+        why = None if reason is None else check_reason(reason)
         return Operation(action, actor(by), self.db.now(), queue, why, details)
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
 from afterwork.model.errors import AfterworkError
 from afterwork.model.ids import new_id
@@ -13,7 +13,7 @@ from afterwork.store.database import Database
 from afterwork.store.transaction import Tx
 
 Source = Literal["job", "worker", "schedule", "database", "archive", "api"]
-SOURCES = ("job", "worker", "schedule", "database", "archive", "api")
+SOURCES: tuple[str, ...] = get_args(Source)
 LEVELS = ("debug", "info", "warning", "error", "critical")
 
 logger = logging.getLogger("afterwork")

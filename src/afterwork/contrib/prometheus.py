@@ -20,7 +20,7 @@ from afterwork.model.status import (
     SourceInfo,
     SystemStatus,
 )
-from afterwork.store.activity import BUCKETS
+from afterwork.store.activity import BOUNDS_IN_SECONDS
 from afterwork.worker.options import ROLES
 
 with needs_extra("metrics", "The Prometheus collector"):
@@ -28,7 +28,6 @@ with needs_extra("metrics", "The Prometheus collector"):
     from prometheus_client.registry import Collector
     from prometheus_client.utils import floatToGoString
 
-_BOUNDS = [*(micros / 1e6 for micros in BUCKETS), float("inf")]
 # Each key is a series of its own, so the many that have a few jobs for a moment get none.
 _MOST_KEYS, _LEAST_JOBS = 10, 10
 
@@ -89,8 +88,10 @@ def _attempts(buckets: list[DurationBucket], queues: Mapping[str, QueueInfo]) ->
         for outcome in Outcome:
             if outcome != Outcome.RUNNING:
                 outcomes.add_metric([name, outcome.value], by_outcome[name, outcome.value])
-        totals = accumulate(by_bound[name, bound] for bound in _BOUNDS)
-        durations.add_metric([name], list(zip(map(floatToGoString, _BOUNDS), totals, strict=True)), seconds[name])
+        totals = accumulate(by_bound[name, bound] for bound in BOUNDS_IN_SECONDS)
+        durations.add_metric(
+            [name], list(zip(map(floatToGoString, BOUNDS_IN_SECONDS), totals, strict=True)), seconds[name]
+        )
     yield outcomes
     yield durations
 

@@ -1,4 +1,4 @@
-"""Makes the `a...` to_async of a method, so that its logic is written once."""
+"""Makes the `a...` form of a method, so that its logic is written once."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator

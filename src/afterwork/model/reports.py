@@ -46,6 +46,11 @@ def schedules_of(result: Result) -> int:
     return result.schedules_purged if isinstance(result, PurgeResult) else 0
 
 
+def is_incomplete(result: Result | None) -> bool:
+    """Of all changes, only an erasure promises to leave nothing."""
+    return isinstance(result, EraseResult) and not result.complete
+
+
 def summary_of(result: Result) -> str:
     would = "would be " if result.dry_run else ""
     if isinstance(result, CancelResult):
@@ -83,11 +88,7 @@ def left_by(result: Result, more: Mapping[str, int]) -> list[str]:
     return left + notes
 
 
-def is_too_late(cancel: Change) -> bool:
-    return not cancel.changed and cancel.job.status.is_final and cancel.job.status != Status.CANCELLED
-
-
 def unless_too_late(cancel: Change) -> Job:
-    if is_too_late(cancel):
+    if not cancel.changed and cancel.job.status.is_final and cancel.job.status != Status.CANCELLED:
         raise Conflict(cancel.message)
     return cancel.job

@@ -9,6 +9,7 @@ from afterwork.model.errors import InvalidInput, unknown_name
 
 MAX_QUEUE_LENGTH = 100
 MAX_NAME_LENGTH = 200
+MAX_REASON_LENGTH = 1000
 MAX_TAGS = 32
 MAX_COUNT = (1 << 62) - 1  # for a limit or an offset, so that their sum fits 64 bits
 
@@ -54,6 +55,10 @@ def check_name(value: object, kind: str, limit: int = MAX_NAME_LENGTH) -> str:
     raise InvalidInput(
         f"{kind} must be 1 to {limit} printable characters with no space at either end, not {value!r:.60}."
     )
+
+
+def check_reason(value: object, _key: str = "") -> str:
+    return check_name(str(value).strip(), "A reason", MAX_REASON_LENGTH)
 
 
 def check_queue(value: object, _key: str = "") -> str:

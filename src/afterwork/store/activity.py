@@ -16,6 +16,7 @@ from afterwork.store.transaction import Tx
 KEPT = 8 * DAY
 # The upper bounds, in microseconds, of the duration buckets; one more bucket takes the rest.
 BUCKETS = (5_000, 25_000, 100_000, 500_000, 2_500_000, 10_000_000, 60_000_000, 300_000_000, 1_800_000_000)
+BOUNDS_IN_SECONDS = (*(bound / 1e6 for bound in BUCKETS), float("inf"))
 # A task's buckets divide those further, from a millisecond to a day. Each bound is at most a third above the last.
 _STEPS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
 _TASK_BUCKETS = sorted({*BUCKETS, *(step * 10**power for step in _STEPS for power in range(2, 10))})
@@ -91,9 +92,8 @@ def by_task(tx: Tx, last: int, now: int) -> tuple[int, list[TaskBucket]]:
 
 
 def all_time(tx: Tx) -> list[DurationBucket]:
-    bounds = [*(bound / 1e6 for bound in BUCKETS), float("inf")]
     return [
-        DurationBucket(row.queue, row.outcome, bounds[row.bucket], row.attempts, row.micros / 1e6)
+        DurationBucket(row.queue, row.outcome, BOUNDS_IN_SECONDS[row.bucket], row.attempts, row.micros / 1e6)
         for row in tx.rows(select(activity).where(activity.c.minute == _ALL_TIME))
     ]
 

@@ -1,8 +1,8 @@
 """Opens the ledger, by entering the history as it stands. Its first use does that, so that migrating need not."""
 
 from collections.abc import Iterator
-from itertools import islice
 
+from afterwork.model.chunks import chunks
 from afterwork.model.ledger import Entry, Head, listed
 from afterwork.store import catalog, guards, journal, ledger, meta
 from afterwork.store.database import Database
@@ -43,9 +43,7 @@ def _as_it_stands(tx: Tx) -> Iterator[Entry]:
     yield Entry(holds=holds, floors=guards.read_floors(tx), spared=guards.read_spared(tx))
     for headers in catalog.pages_in(tx, PER_ENTRY):
         yield Entry(added={header.id: listed(header) for header in catalog.salt(tx, headers)})
-    rows = journal.rows(tx)
-    while some := list(islice(rows, PER_ENTRY)):
+    for some in chunks(journal.rows(tx), PER_ENTRY):
         yield Entry(lines=[line for line, _ in some], endings={line.id: end for line, end in some if end})
-    erased = guards.erased_ids(tx)
-    while ids := list(islice(erased, PER_ENTRY)):
+    for ids in chunks(guards.erased_ids(tx), PER_ENTRY):
         yield Entry(erased=ids)

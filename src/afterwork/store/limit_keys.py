@@ -7,13 +7,13 @@ ordered key has a single lane. Only the job table says which of a key's jobs are
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from sqlalchemy import BigInteger, Integer, Text, bindparam, select, text, update
 
+from afterwork.model.chunks import chunks
 from afterwork.model.clock import Clock
 from afterwork.model.record import Record
 from afterwork.store.dialects.base import Compiled, Dialect
@@ -156,8 +156,7 @@ def _fronts_one_by_one(tx: Tx, lanes: Iterable[str], limit: int) -> list[Any]:
         f"SELECT place, id, lane FROM {key_places.name} {hint} WHERE lane = '{{}}' ORDER BY place, id LIMIT {limit:d}"
     )
     rows: list[Any] = []
-    remaining = iter(lanes)
-    while some := list(islice(remaining, _LANES_PER_QUERY)):
+    for some in chunks(lanes, _LANES_PER_QUERY):
         sql = " UNION ALL ".join(f"SELECT * FROM ({front.format(lane)}) AS front" for lane in some)
         rows += tx.dialect.fetch(tx, Compiled(sql, {}), {})
     return rows

@@ -27,7 +27,7 @@ from afterwork.model.instants import to_datetime, to_micros
 from afterwork.model.keys import Keys, Parser, keys_of
 from afterwork.model.plan import Plan
 from afterwork.model.results import ArchiveResult, OnProgress
-from afterwork.model.text import MAX_COUNT, check_bool, check_choice, check_int, check_name
+from afterwork.model.text import MAX_COUNT, check_bool, check_choice, check_int, check_name, check_reason
 from afterwork.store import plans
 from afterwork.store.plans import Phase, PlanRow
 from afterwork.store.transaction import Tx
@@ -35,10 +35,6 @@ from afterwork.store.transaction import Tx
 MOST_PICKED = 1000
 
 PlanId = UUID | str
-
-
-def _reason(text: object, _name: str) -> str:
-    return check_name(str(text).strip(), "A reason", 1000)
 
 
 def _as_written(keys: Keys | Mapping[str, Any], _name: str) -> dict[str, Any]:
@@ -50,13 +46,13 @@ def _as_written(keys: Keys | Mapping[str, Any], _name: str) -> dict[str, Any]:
 _OPTIONS: dict[str, dict[str, Parser]] = {
     "retry": {"rate": lambda *rate: parse_rate(*rate).text},
     "cancel": {},
-    "erase": {"redact": check_bool, "reason": _reason},
+    "erase": {"redact": check_bool, "reason": check_reason},
     "purge": {
         "older_than": lambda *age: in_words(parse_duration(*age)),
         "before": lambda *instant: to_datetime(to_micros(*instant)).isoformat(),
-        "reason": _reason,
+        "reason": check_reason,
     },
-    "archive": {"policy": _as_written, "config": _as_written, "reason": _reason},
+    "archive": {"policy": _as_written, "config": _as_written, "reason": check_reason},
     "import": {"name": check_name},
 }
 _FILTERS = {"purge": ("queue", "status"), "archive": ("queue",), "import": ()}

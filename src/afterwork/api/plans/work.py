@@ -21,7 +21,7 @@ from afterwork.model.errors import AfterworkError
 from afterwork.model.filter import Filter
 from afterwork.model.instants import SECOND, to_datetime
 from afterwork.model.plan import Result
-from afterwork.model.results import EraseResult, OnProgress, SourcesReport
+from afterwork.model.results import OnProgress, SourcesReport
 from afterwork.model.text import storable
 from afterwork.queue.retry import Tasks
 from afterwork.store import plans
@@ -119,7 +119,7 @@ class Work:
         details.finished_at = now
         if self._dry_run and result is not None:
             details.planned = reports.jobs_of(result)
-        undone = details.error or (isinstance(result, EraseResult) and not result.complete)
+        undone = details.error or reports.is_incomplete(result)
         if row and row.usable_until and (self._dry_run or undone):
             sealed = row.filter or seal(self._context.keyring, self.id, self._storable_filter())
             kept = CONFIRMABLE if self._dry_run else kept_for(details, sealed)

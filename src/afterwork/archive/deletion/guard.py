@@ -1,6 +1,8 @@
 """The one guard in front of every path that destroys jobs. It checks holds and floors, and journals."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
@@ -16,6 +18,8 @@ from afterwork.model.segment import Segment
 from afterwork.store import catalog, garbage, guards, journal, ledger, lookup
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
+
+_T = TypeVar("_T")
 
 
 class _RulesChanged(Exception):
@@ -93,7 +97,10 @@ class Guard:
     def destroy_segments(self, operation: Operation, segments: Sequence[Segment]) -> list[Segment]:
         """Drops those that are unchanged and that the guard clears, and returns them."""
 
-        def work(tx: Tx) -> list[Segment]:
+        def attempt() -> list[Segment]:
+            return self._context.db.write(partial(work, self.cleared(segments)))
+
+        def work(cleared: dict[str, Segment], tx: Tx) -> list[Segment]:
             self._pin(tx)
             versions = catalog.versions(tx, cleared, lock=True) if cleared else {}
             dropped = [segment for segment in cleared.values() if versions.get(segment.id) == segment.version]
@@ -106,13 +113,7 @@ class Guard:
                 journal.record(tx, operation, jobs, sum(segment.stored_bytes for segment in dropped))
             return dropped
 
-        self.require_in_step()
-        while True:
-            cleared = self.cleared(segments)
-            try:
-                return self._context.db.write(work)
-            except _RulesChanged:
-                self._load()
+        return self._under_current_rules(attempt)
 
     def destroy_jobs(
         self,
@@ -124,7 +125,12 @@ class Guard:
     ) -> tuple[list[Hit], dict[str, str]]:
         """Returns the jobs taken, and the objection to each that stays. Any others had moved."""
 
-        def work(tx: Tx) -> list[Hit]:
+        def attempt() -> tuple[list[Hit], dict[str, str]]:
+            kept = {hit.record.id: why for hit in hits if (why := self.objection(hit.record, redacting=redacting))}
+            allowed = [hit for hit in hits if hit.record.id not in kept]
+            return self._context.db.write(partial(work, allowed)) if allowed else [], kept
+
+        def work(allowed: list[Hit], tx: Tx) -> list[Hit]:
             self._pin(tx)
             taken = removal.take(tx, allowed)
             if taken:
@@ -133,20 +139,21 @@ class Guard:
                 journal.record(tx, operation, sum(Count.of(hit.record.queue).jobs for hit in taken))
             return taken
 
-        self.require_in_step()
-        while True:
-            kept = {hit.record.id: why for hit in hits if (why := self.objection(hit.record, redacting=redacting))}
-            allowed = [hit for hit in hits if hit.record.id not in kept]
-            try:
-                return self._context.db.write(work) if allowed else [], kept
-            except _RulesChanged:
-                self._load()
+        return self._under_current_rules(attempt)
 
     def require_in_step(self) -> None:
         """A restored database lacks the newer holds, so it may destroy nothing, not even in its own tables."""
         if not self._in_step:
             self._context.tiers.sync()
             self._in_step = True
+
+    def _under_current_rules(self, attempt: Callable[[], _T]) -> _T:
+        self.require_in_step()
+        while True:
+            try:
+                return attempt()
+            except _RulesChanged:
+                self._load()
 
     def _pin(self, tx: Tx) -> None:
         if guards.epoch(tx, pin=True) != self._epoch:

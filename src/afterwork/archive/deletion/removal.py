@@ -1,4 +1,4 @@
-"""Takes jobs out of the finished table or the catalog. Bodies are rewritten later, by the collector."""
+"""Takes jobs out of the finished table or the catalog. Bodies are rewritten later, as garbage."""
 
 from collections.abc import Callable, Sequence
 

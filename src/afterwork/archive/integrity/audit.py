@@ -1,6 +1,7 @@
 """Compares the ledger with a checkpoint, with the tables that it speaks of, and with the tiers."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -160,6 +161,6 @@ def _differences(what: str, expected: Mapping[str, object], found: Mapping[str, 
 
 def _first(problems: Iterable[str]) -> list[str]:
     remaining = iter(problems)
-    named = [problem for _, problem in zip(range(_MOST_NAMED), remaining, strict=False)]
+    named = [*islice(remaining, _MOST_NAMED)]
     more = sum(1 for _ in remaining)
     return [*named, f"There are {more:,} more like that."] if more else named

@@ -4,9 +4,8 @@ What the database did since the restore cannot stay in the chain, because a chec
 It is entered again after them, as the difference between the two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 import msgspec
 
@@ -14,6 +13,7 @@ from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.tiers.custody import RECONCILE
 from afterwork.archive.tiers.ledger_copy import LedgerCopy
 from afterwork.model.checkpoint import public_keys
+from afterwork.model.chunks import chunks
 from afterwork.model.errors import Conflict
 from afterwork.model.job import LOCAL
 from afterwork.model.ledger import Entry, Head, Stored
@@ -85,15 +85,15 @@ class _Join:
         lost = {name: one for name, one in theirs.segments.items() if one.tier == LOCAL and name not in own.segments}
         doubtful = bool(own.forged or own.unproved or own.problems)
         entries = [self._guards(rows), *self._journal()]
-        entries += [Entry(erased=ids) for ids in _chunks([*own.erased.keys() - theirs.erased.keys()])]
-        entries += [Entry(added={name: added[name] for name in names}) for names in _chunks([*added])]
+        entries += [Entry(erased=ids) for ids in _chunks(own.erased.keys() - theirs.erased.keys())]
+        entries += [Entry(added={name: added[name] for name in names}) for names in _chunks(added)]
         for entry in filter(Entry().__ne__, entries):
             entry.lines.append(operation.line())
             entry.unproved |= doubtful
             self._last = ledger.append(self._tx, self._last, entry)
         why = "archived into the database after its backup; those that the backup had are still here"
         forgetting = Operation("forget", operation.by, operation.at, None, why)
-        for names in _chunks([*lost]):
+        for names in _chunks(lost):
             line = forgetting.line(sum(lost[name].jobs for name in names))
             entry = Entry(lines=[line], dropped={name: lost[name] for name in names})
             self._last = ledger.append(self._tx, self._last, entry)
@@ -124,8 +124,7 @@ class _Join:
                 lines.append(line)
             elif line.jobs > other.jobs:
                 lines.append(msgspec.structs.replace(line, jobs=line.jobs - other.jobs, bytes=line.bytes - other.bytes))
-        for at in range(0, len(lines), PER_ENTRY):
-            yield Entry(lines=lines[at : at + PER_ENTRY])
+        yield from (Entry(lines=some) for some in chunks(lines, PER_ENTRY))
         yield Entry(endings={name: own.endings[name] for name in own.endings.keys() - theirs.endings.keys()})
 
 
@@ -176,10 +175,9 @@ def _bring_tables_up(tx: Tx, result: CaughtUp, rows: Sequence[HoldRow]) -> None:
     for queue, floor in replay.floors.items():
         guards.set_floor(tx, queue, floor)
     guards.set_spared(tx, guards.read_spared(tx) | replay.spared)
-    for ids in _chunks([*replay.erased.keys() - set(guards.erased_ids(tx))]):
+    for ids in _chunks(replay.erased.keys() - set(guards.erased_ids(tx))):
         guards.remember_erased(tx, ids)
 
 
-def _chunks(names: list[str]) -> Iterator[list[str]]:
-    remaining = iter(sorted(names))
-    return iter(lambda: list(islice(remaining, PER_ENTRY)), [])
+def _chunks(names: Iterable[str]) -> Iterator[list[str]]:
+    return chunks(sorted(names), PER_ENTRY)

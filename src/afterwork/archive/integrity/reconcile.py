@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
@@ -16,6 +15,7 @@ from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.scheduled_pass import forget_errors
 from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.ledger_copy import LedgerCopy
+from afterwork.model.chunks import chunks
 from afterwork.model.errors import OutOfStep, SegmentDamaged, SegmentMissing, UnsupportedFormat
 from afterwork.model.ids import id_fingerprints, split_fingerprints
 from afterwork.model.record import DELETED, redact
@@ -47,9 +47,8 @@ class Reconciliation:
             raise error
         ensure_open(database)
         copies = choose_source(context, source, forget_missing)
-        self._operation.details.update(
-            {"source": source} if source else {}, **{"new_ledger": True} if new_ledger else {}
-        )
+        asked = {"source": source, "new_ledger": new_ledger}
+        self._operation.details.update({name: value for name, value in asked.items() if value})
         try:
             self._state = catch_up(database, copies, self._operation)
         except LedgerBroken:
@@ -171,8 +170,7 @@ class Reconciliation:
                     journal.record(tx, operation, jobs)
             return len(back)
 
-        remaining = iter(sorted(state.replay.erased))
-        while ids := list(islice(remaining, _BATCH)):
+        for ids in chunks(sorted(state.replay.erased), _BATCH):
             self._result.jobs_erased += write_steadily(context, partial(work, ids))
 
     def _again(self, action: str) -> Operation:

@@ -15,16 +15,16 @@ _RENAMED = (
     ("segments", "tag_sieve", "tag_bloom"),
     ("segments", "value_sieve", "value_bloom"),
 )
-_ADDED = (
-    ("jobs", "interrupted_at", "BIGINT"),
-    ("jobs", "waits_for", "VARCHAR(32)"),
-    ("jobs", "key_unchecked", "SMALLINT"),
-    ("jobs", "awaited", "SMALLINT"),
-    ("queues", "configured_concurrency", "INTEGER"),
-    ("queues", "configured_rate", "VARCHAR(32)"),
-    ("schedules", "fired_at", "BIGINT"),
-    ("schedules", "last_tick", "BIGINT"),
-)
+# A column that may be null is added without rewriting its table.
+_ADDED = {
+    "jobs": "interrupted_at:bigint? waits_for:word? key_unchecked:smallint? awaited:smallint?",
+    "queues": "configured_concurrency:integer? configured_rate:word?",
+    "schedules": "fired_at:bigint? last_tick:bigint?",
+    "segments": "salt:word? entry:bigint? tasks:text?",
+    "holds": "salt:word?",
+    "garbage": "operation:id?",
+    "journal": "ending:text?",
+}
 _UNIQUE_KEYS = {
     "sqlite": ["CREATE TABLE IF NOT EXISTS afterwork_unique_keys (id VARCHAR(36) NOT NULL PRIMARY KEY)"],
     "postgresql": [
@@ -49,16 +49,8 @@ _MYSQL_FIND_CHECK = (
     "SELECT 1 FROM information_schema.table_constraints "
     f"WHERE table_schema = DATABASE() AND table_name = 'afterwork_jobs' AND constraint_name = '{_MYSQL_CHECK}'"
 )
-# A column that may be null is added without rewriting its table.
-_LEDGER_COLUMNS = (
-    ("segments", "salt:word?"),
-    ("segments", "entry:bigint?"),
-    ("segments", "tasks:text?"),
-    ("holds", "salt:word?"),
-    ("garbage", "operation:id?"),
-    ("journal", "ending:text?"),
-)
-_LEDGER_TABLES = {
+# Each table's key and columns, written as in version 1.
+_TABLES = {
     "ledger": ("number", "number:bigint entry:bytes signature:name?"),
     "ledger_copies": ("name", "name:name content:bytes"),
     "receipts": ("id", "id:id source:queue hour:bigint jobs:integer weight:bigint digests:bytes"),
@@ -66,8 +58,6 @@ _LEDGER_TABLES = {
         "width, minute, task, outcome, bucket",
         "width:smallint minute:bigint task:name outcome:word bucket:smallint attempts:bigint micros:bigint",
     ),
-}
-_PLAN_TABLES = {
     "plans": (
         "id",
         "id:id phase:word done:bigint total:bigint alive_until:bigint usable_until:bigint expires_at:bigint "
@@ -75,9 +65,6 @@ _PLAN_TABLES = {
     ),
     "plan_jobs": ("plan_id, high_id", "plan_id:id high_id:id members:bytes"),
     "request_keys": ("id", "id:id made:id expires_at:bigint"),
-}
-
-_WAITING_TABLES = {
     "dependencies": ("id", "id:id job_id:id target_id:id outcome:word?"),
     "batches": (
         "id",
@@ -87,8 +74,10 @@ _WAITING_TABLES = {
     "batch_additions": ("id", "id:id batch_id:id jobs:bigint"),
     "limit_keys": ("id", "id:id name:text? lanes:text? next_start:bigint? due_at:bigint?"),
     "key_places": ("id", "id:id key_id:id lane:id place:bigint"),
+    "attempted": ("id", "id:id"),
 }
-_WAITING_INDEXES = {
+_INDEXES = {
+    "receipts_hour": "receipts (source, hour)",
     "dependencies_job": "dependencies (job_id)",
     "dependencies_target": "dependencies (target_id)",
     "dependencies_outcome": "dependencies (outcome, target_id) WHERE outcome IS NOT NULL",
@@ -113,43 +102,31 @@ def apply(dialect: Dialect, role: str) -> Plan[None]:
     for table, old, new in _RENAMED:
         if (yield dialect.find_column(f"afterwork_{table}", old), None):
             yield text(f"ALTER TABLE afterwork_{table} RENAME COLUMN {old} TO {new}"), None
-    for table, name, kind in _ADDED:
-        if not (yield dialect.find_column(f"afterwork_{table}", name), None):
-            yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {name} {kind}"), None
+    yield from _add_columns(dialect)
     if dialect.name == "mysql" and not (yield text(_MYSQL_FIND_CHECK), None):
         yield text(_MYSQL_INDEX), None
     for statement in _UNIQUE_KEYS[dialect.name]:
         yield text(statement), None
-    yield from _add_tables(dialect, _PLAN_TABLES)
-    yield from _add_ledger(dialect)
-    yield from _add_waiting(dialect)
-    yield from _add_tables(dialect, {"attempted": ("id", "id:id")})
+    yield from _add_tables(dialect)
+    # The ledger stays empty. Its first use enters what there is.
+    if not (yield text("SELECT 1 FROM afterwork_meta WHERE name = 'ledger'"), None):
+        yield text("INSERT INTO afterwork_meta VALUES ('ledger', '')"), None
     yield text(f"{_ATTEMPTED} {_HAS_ATTEMPTS[dialect.name]}"), {"mark": b'"attempts":[{'}
 
 
-def _add_ledger(dialect: Dialect) -> Plan[None]:
-    """The ledger stays empty. Its first use enters what there is."""
-    for table, column in _LEDGER_COLUMNS:
-        name, kind = column.split(":")
-        if not (yield dialect.find_column(f"afterwork_{table}", name), None):
-            yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {_column(dialect.name, name, kind)}"), None
-    yield from _add_tables(dialect, _LEDGER_TABLES)
-    if not (yield dialect.find_index("afterwork_receipts_hour"), None):
-        yield text("CREATE INDEX afterwork_receipts_hour ON afterwork_receipts (source, hour)"), None
-    if not (yield text("SELECT 1 FROM afterwork_meta WHERE name = 'ledger'"), None):
-        yield text("INSERT INTO afterwork_meta VALUES ('ledger', '')"), None
+def _add_columns(dialect: Dialect) -> Plan[None]:
+    for table, columns in _ADDED.items():
+        for name, kind in (column.split(":") for column in columns.split()):
+            if not (yield dialect.find_column(f"afterwork_{table}", name), None):
+                yield text(f"ALTER TABLE afterwork_{table} ADD COLUMN {_column(dialect.name, name, kind)}"), None
 
 
-def _add_waiting(dialect: Dialect) -> Plan[None]:
-    yield from _add_tables(dialect, _WAITING_TABLES)
-    for name, index in _WAITING_INDEXES.items():
+def _add_tables(dialect: Dialect) -> Plan[None]:
+    options = " ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin" if dialect.name == "mysql" else ""
+    for table, (key, columns) in _TABLES.items():
+        listed = ", ".join(_column(dialect.name, *column.split(":")) for column in columns.split())
+        yield text(f"CREATE TABLE IF NOT EXISTS afterwork_{table} ({listed}, PRIMARY KEY ({key})){options}"), None
+    for name, index in _INDEXES.items():
         if not (yield dialect.find_index(f"afterwork_{name}"), None):
             possible = index.partition(" WHERE ")[0] if dialect.name == "mysql" else index
             yield text(f"CREATE INDEX afterwork_{name} ON afterwork_{possible}"), None
-
-
-def _add_tables(dialect: Dialect, tables: dict[str, tuple[str, str]]) -> Plan[None]:
-    options = " ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin" if dialect.name == "mysql" else ""
-    for table, (key, columns) in tables.items():
-        listed = ", ".join(_column(dialect.name, *column.split(":")) for column in columns.split())
-        yield text(f"CREATE TABLE IF NOT EXISTS afterwork_{table} ({listed}, PRIMARY KEY ({key})){options}"), None

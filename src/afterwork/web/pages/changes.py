@@ -57,7 +57,8 @@ def limit(request: Request, app: Core, user: Caller, queue: str, form: Form) -> 
     """Only what was changed in the dialog is saved: the rest may be the settings', or a colleague's newer choice."""
 
     def save(fields: dict[str, Any]) -> Response:
-        now = {name: str(getattr(app.queues.get(queue), name) or "") for name in _LIMITS}
+        before = app.queues.get(queue)
+        now = {name: str(getattr(before, name) or "") for name in _LIMITS}
         shown = {name: form.get(f"shown_{name}", "") for name in _LIMITS}
         changed = {
             name: fields.get(name) for name in _LIMITS if str(fields.get(name, "")) not in (shown[name], now[name])

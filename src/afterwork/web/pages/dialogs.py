@@ -13,7 +13,7 @@ from afterwork.model.filter import parse_filter, parse_where
 from afterwork.model.instants import to_micros
 from afterwork.model.job import FINAL_STATUSES
 from afterwork.model.keys import Parser, keys_of
-from afterwork.model.text import MAX_QUEUE_LENGTH, check_name, check_tags, one_of
+from afterwork.model.text import MAX_QUEUE_LENGTH, MAX_REASON_LENGTH, check_name, check_tags, one_of
 from afterwork.model.values import parse_payload
 from afterwork.queue.options import EnqueueOptions
 
@@ -115,7 +115,7 @@ def has_search_mistake(wanted: Mapping[str, Any]) -> bool:
 
 _JOB = keys_of(EnqueueOptions)
 _QUEUE = Field("queue", "Queue", _name(MAX_QUEUE_LENGTH), "all")
-_REASON = Field("reason", "Reason", _name(1000), "for the journal; no personal data")
+_REASON = Field("reason", "Reason", _name(MAX_REASON_LENGTH), "for the journal; no personal data")
 _RATE = Field("rate", "Rate", lambda *rate: parse_rate(*rate).text, "5/s")
 
 RETRY = Dialog(

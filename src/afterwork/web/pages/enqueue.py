@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
-from afterwork.model.errors import InvalidArguments, InvalidInput, PayloadTooLarge, unknown_name
+from afterwork.model.errors import InvalidArguments, PayloadTooLarge
 from afterwork.queue.annotations import parameters_of
 from afterwork.web.pages.dialogs import NEW_JOB, Mistakes
 from afterwork.web.pages.forms import Form
@@ -58,12 +58,10 @@ def enqueue(request: Request, app: Core, user: Caller, form: Form) -> Response:
 
 
 def _about(app: App, name: str) -> dict[str, Any]:
-    app.jobs.require_tasks()
-    if name not in app.tasks:
-        raise InvalidInput(unknown_name("task", name[:200], app.tasks))
-    function = app.tasks[name].function
+    task = app.jobs.task_named(name)
+    function = task.function
     purpose = (inspect.getdoc(function) or "").partition("\n\n")[0] if inspect.isroutine(function) else ""
-    return {"task": app.tasks[name], "purpose": purpose, "arguments": _arguments(function)}
+    return {"task": task, "purpose": purpose, "arguments": _arguments(function)}
 
 
 def _arguments(function: Callable[..., Any]) -> list[Argument]:

@@ -6,7 +6,7 @@ from heapq import nlargest
 from fastapi import APIRouter, Request, Response
 
 from afterwork.app import App
-from afterwork.model.status import QueueInfo, SystemStatus
+from afterwork.model.status import QUEUE_STATES, QueueInfo, SystemStatus
 from afterwork.model.text import check_choice
 from afterwork.web.pages.charts import RANGES, Chart, Charts
 from afterwork.web.pages.forms import Form
@@ -30,7 +30,7 @@ def overview(request: Request, app: Core, last: str = "1h", queue: str | None = 
     worst = _worst([(one, charts.of(one.name)) for one in queues])
     # A crash loop must not push every live worker off the list.
     workers = status.lost_workers[: _OVERVIEW_WORKERS // 2] + sorted(status.workers, key=lambda w: w.state == "alive")
-    has_work = stats.jobs_archived or any(one.ready or one.running or one.scheduled for one in queues)
+    has_work = stats.jobs_archived or any(getattr(one, state) for one in queues for state in QUEUE_STATES)
     return render(
         request,
         "overview",
