@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from afterwork.model.namesakes import ErasedTimes
 from afterwork.model.segment import Segment
 
 # The actions whose jobs are gone, or have lost their contents.
@@ -79,12 +80,14 @@ class Entry(Struct, omit_defaults=True):
     spared: dict[str, bool] = {}
     unproved: bool = False  # it enters things as they stand, and nothing earlier vouches for them
     receipts: list[Receipt] = []
+    erased_times: list[ErasedTimes] = []
 
     @property
     def changes_history(self) -> bool:
         """Whether it needs a signature. A process without the key may still cancel a job, or add a hold."""
         changes = self.dropped or self.added or self.erased or self.released or self.endings or self.unproved
-        return bool(changes or self.receipts) or any(line.action in _SIGNED_ACTIONS for line in self.lines)
+        from_sources = self.receipts or self.erased_times
+        return bool(changes or from_sources) or any(line.action in _SIGNED_ACTIONS for line in self.lines)
 
 
 class Stored(NamedTuple):

@@ -79,6 +79,11 @@ def is_partly_unread(record: Record) -> bool:
     return b'"%b":' % UNREAD.encode() in msgspec.json.encode([payload, _read_again(payload)])
 
 
+def is_kept_as_text(record: Record) -> bool:
+    """Whether another release may have found fields in an imported job's arguments."""
+    return bool(_read_again(_parse(record.payload)))
+
+
 def _parse(payload: msgspec.Raw) -> Any:
     try:
         return _decode(payload)

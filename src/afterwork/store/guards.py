@@ -9,9 +9,10 @@ from sqlalchemy import select, update
 from afterwork.model.filter import Filter
 from afterwork.model.ids import new_id
 from afterwork.model.ledger import digest_of, new_salt
+from afterwork.model.namesakes import ErasedTimes
 from afterwork.store import ledger
 from afterwork.store import meta as values
-from afterwork.store.tables import erased, floors, holds, meta
+from afterwork.store.tables import erased, erased_times, floors, holds, meta
 from afterwork.store.transaction import Tx
 
 ALL_QUEUES = "*"
@@ -114,6 +115,18 @@ def remember_erased(tx: Tx, ids: Iterable[str]) -> None:
     if rows := [{"id": job_id} for job_id in ids]:
         tx.execute(tx.dialect.upsert(erased), rows)
         ledger.pending(tx).entry.erased += [row["id"] for row in rows]
+
+
+def remember_times(tx: Tx, kept: list[ErasedTimes]) -> None:
+    if kept:
+        rows = [one._asdict() | {"times": msgspec.json.encode(one.times).decode()} for one in kept]
+        tx.execute(tx.dialect.upsert(erased_times, replace=("times",)), rows)
+        ledger.pending(tx).entry.erased_times += kept
+
+
+def times_of_erased(tx: Tx, ids: Iterable[str]) -> list[ErasedTimes]:
+    rows = tx.rows(select(erased_times).where(tx.among(erased_times.c.id, ids)))
+    return [ErasedTimes(row.id, row.job_id, tuple(msgspec.json.decode(row.times))) for row in rows]
 
 
 def erased_ids(tx: Tx) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import or_, select
 
 from afterwork.model.ids import FINGERPRINT_SIZE, hour_range, split_fingerprints
-from afterwork.store.tables import erased, finished, jobs, locators, segments
+from afterwork.store.tables import erased, erased_times, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
 
 _IDS_PER_PAGE = 50_000
@@ -16,7 +16,7 @@ _LOCATORS_PER_PAGE = 500
 def maybe_known(tx: Tx, ids: Sequence[str]) -> set[str]:
     """Every one that is live, archived or erased, and a few others. Ask in a snapshot."""
     wanted, known = sorted(ids), set[str]()
-    for table in (jobs, finished, erased):
+    for table in (jobs, finished, erased, erased_times):
         # Ids from elsewhere tend to lie in a stretch of their own.
         query = select(table.c.id).where(table.c.id.between(wanted[0], wanted[-1]))
         if tx.rows(query.order_by(table.c.id).limit(1).offset(len(wanted) // 2)):

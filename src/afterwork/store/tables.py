@@ -178,6 +178,8 @@ floors = _table("floors", _key("queue", QUEUE), *_columns(keep_at_least=BigInteg
 
 erased = _table("erased", _key("id", ID))
 
+erased_times = _table("erased_times", _key("id", ID), _key("job_id", ID), *_columns(times=TEXT))
+
 receipts = _table(
     "receipts", _key("id", ID), *_columns(source=QUEUE, hour=BigInteger, jobs=Integer, weight=BigInteger, digests=BYTES)
 )

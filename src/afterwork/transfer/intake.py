@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,20 +17,23 @@ from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import DatabaseBusy
 from afterwork.model.ids import TAIL, is_on_a_second, retimed
 from afterwork.model.instants import SECOND
-from afterwork.model.matching import SOURCE_TAG, is_imported
-from afterwork.model.record import MAX_ATTEMPTS, NULL, Record, encode_record
-from afterwork.store import lookup, meta, presence
+from afterwork.model.matching import SOURCE_TAG, is_imported, is_kept_as_text
+from afterwork.model.namesakes import MILLISECOND, is_numbered, is_same_instant, is_surely, is_surely_not, times_of
+from afterwork.model.record import MAX_ATTEMPTS, Record, encode_record
+from afterwork.store import guards, lookup, meta, presence
 from afterwork.store.transaction import Tx
 from afterwork.transfer import cells
+from afterwork.transfer.joining import corrected, merged
 
-Verdict = Literal["new", "updated", "present", "erased"]
+Verdict = Literal["new", "updated", "present", "erased", "maybe present", "maybe erased"]
 # By the tail of its id, the id under which an earlier run of a job may be here.
 Earlier = Mapping[str, str]
 Here = Mapping[str, Record]
 
 BATCH_ROWS = 5000
 
-_MILLISECOND, _HOUR = 1000, 3600 * SECOND
+_HOUR = 3600 * SECOND
+_COUNTED_AS: dict[Verdict, Verdict] = {"maybe present": "present", "maybe erased": "erased"}
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Admitted:
     replaced: dict[str, Hit] = field(default_factory=dict)
     counts: Counter[Verdict] = field(default_factory=Counter)
     stored_as: dict[int, str] = field(default_factory=dict)  # by its place, the id of each that was looked at closely
+    unproved: set[int] = field(default_factory=set)  # the places of those left out that may be other jobs after all
 
 
 class Intake:
@@ -62,29 +66,47 @@ class Intake:
             return []
         return [at for at, one in enumerate(ids) if one in known or aliases.get(at) in known or one[TAIL] in earlier]
 
-    def admit(self, tx: Tx, arrivals: Mapping[int, Record], earlier: Earlier, taken: Iterable[int] = ()) -> Admitted:
-        """Judges the doubtful jobs. One that was `taken` before, and is not here, was deleted on purpose."""
-        admitted, taken = Admitted(), set(taken)
+    def admit(
+        self,
+        tx: Tx,
+        arrivals: Mapping[int, Record],
+        earlier: Earlier,
+        taken: Container[int] = (),
+        twins: Container[int] = (),
+    ) -> Admitted:
+        """Judges the doubtful jobs. One that was `taken` before, and is not here, was deleted on purpose.
+
+        For each of the `twins`, a row with the same key and finish was taken from another table.
+        """
+        admitted = Admitted()
         if not arrivals:
             return admitted
-        ids = sorted({one for record in arrivals.values() for one in _places(record, earlier)})
+        places_of = {at: _places(record, earlier) for at, record in arrivals.items()}
+        ids = sorted({one for places in places_of.values() for one in places})
         hits = get_jobs(self._context, ids)
         # Read second, so that a job erased meanwhile is in at least one of the two.
-        erased = lookup.erased_among(tx, ids)
+        erased = _Erased(tx, ids)
         here, changed = {job_id: hit.record for job_id, hit in hits.items()}, {}
         guard = cache(lambda: Guard(self._context, in_step=True))
         for at, record in sorted(arrivals.items(), key=lambda pair: pair[1].finished_at or 0):
-            places = _places(record, earlier)
-            if not erased.isdisjoint(places) or (at in taken and here.keys().isdisjoint(places)):
-                admitted.counts["erased"] += 1
-                continue
-            if at in taken and not any(_has_run(here[one], record) for one in places if one in here):
-                admitted.counts["present"] += 1  # and no new run, though it may read so under other settings
-                continue
-            judge = self._judge if _is_foreign(record) else self._judge_export
-            verdict, stored = judge(record, places, here, guard)
-            admitted.counts[verdict] += 1
-            if verdict in ("new", "updated"):
+            places, stored = places_of[at], record
+            verdict = erased.verdict(record, places)
+            if verdict or (at in taken and here.keys().isdisjoint(places)):
+                verdict = verdict if verdict and at not in taken else "erased"
+            elif at in taken and not any(_has_run(here[one], record) for one in places if one in here):
+                verdict = "present"  # and no new run, though it may read so under other settings
+            elif _is_foreign(record):
+                verdict, stored = self._judge(record, places, here, guard, is_twin=at in twins)
+            else:
+                verdict = _judge_export(record, here, guard)
+            if verdict == "new" and (record.id in here or record.id in erased.ids):
+                stored = replace(record, id=places[-1])
+            elif verdict == "maybe present" and at in taken:
+                verdict = "present"
+            admitted.counts[_COUNTED_AS.get(verdict, verdict)] += 1
+            if verdict in _COUNTED_AS:
+                admitted.unproved.add(at)
+            elif verdict in ("new", "updated"):
                 here[stored.id] = changed[stored.id] = stored
                 admitted.stored_as[at] = stored.id
         admitted.records = [*changed.values()]
@@ -94,7 +116,9 @@ class Intake:
             raise DatabaseBusy("A job that is being updated keeps moving; try again.")
         return admitted
 
-    def _judge(self, new: Record, places: list[str], here: Here, guard: Callable[[], Guard]) -> tuple[Verdict, Record]:
+    def _judge(
+        self, new: Record, places: list[str], here: Here, guard: Callable[[], Guard], is_twin: bool
+    ) -> tuple[Verdict, Record]:
         def may_change(old: Record) -> bool:
             # One that has run here has a history of its own.
             return not (old.revivals or old.redacted or guard().holds_as_finished(old))
@@ -102,44 +126,66 @@ class Intake:
         def is_its_own(old: Record) -> bool:
             if old.id == places[-1]:
                 return True
-            if self._are_of_two_sources(old, new):
+            if self._are_of_two_sources(old, new, is_twin):
                 return False
             return old.id not in (new.id, alias_of(new)) or _is_same_job(old, new)
 
         found = [here[one] for one in places if one in here and is_its_own(here[one])]
         for old in (one for one in found if _has_run(one, new)):
-            if not self._corrects or old.redacted or _says_all_of(old, new):
+            if old.redacted:
+                return "present" if is_surely(new, times_of(old)) else "maybe present", new
+            if _says_all_of(old, new) if self._corrects else not _is_other_work(old, new):
                 return "present", new
             if _has_same_payload(old, new) and may_change(old):
-                return "updated", _corrected(old, new)
+                return "updated", corrected(old, new)
         for old in (one for one in found if not _has_run(one, new)):
             if (
                 _has_same_payload(old, new)
                 and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS
                 and may_change(old)
             ):
-                return "updated", _merged(old, new)
-        if places[-1] in here:
-            return "present", new
-        return "new", replace(new, id=places[-1]) if new.id in here else new
+                return "updated", merged(old, new)
+        return "present" if places[-1] in here else "new", new
 
-    def _are_of_two_sources(self, old: Record, new: Record) -> bool:
+    def _are_of_two_sources(self, old: Record, new: Record, is_twin: bool) -> bool:
         """Each has its own job 7, unless the very moment of its creation shows that both read one table."""
         return (
-            old.queue != new.queue
-            and self._source_queues >= {old.queue, new.queue}
-            and new.tags[0].removeprefix(SOURCE_TAG).isdecimal()
+            (is_twin or (old.queue != new.queue and self._source_queues >= {old.queue, new.queue}))
+            and is_numbered(new)
             and not (old.created_at == new.created_at and old.created_at % SECOND)
         )
 
-    def _judge_export(
-        self, new: Record, _: list[str], here: Here, guard: Callable[[], Guard]
-    ) -> tuple[Verdict, Record]:
-        if (old := here.get(new.id)) is None:
-            return "new", new
-        before, now = ([(one.started_at, one.outcome) for one in record.attempts] for record in (old, new))
-        goes_on = new.revivals > old.revivals and now[: len(before)] == before and _has_same_payload(old, new)
-        return "updated" if goes_on and old.finished_at and not guard().holds_as_finished(old) else "present", new
+
+class _Erased:
+    def __init__(self, tx: Tx, ids: Sequence[str]) -> None:
+        self.ids = lookup.erased_among(tx, ids)
+        self._times: dict[str, dict[str, Sequence[int]]] = {}
+        for one in guards.times_of_erased(tx, ids):
+            self._times.setdefault(one.id, {})[one.job_id] = one.times
+
+    def verdict(self, new: Record, places: list[str]) -> Verdict | None:
+        """None if it is no job that was erased. In doubt it is one."""
+        # Release 0.1.0 kept no times.
+        gone: dict[str, Sequence[int]] = dict.fromkeys(self.ids.intersection(places), ())
+        if not _is_foreign(new):
+            return "erased" if gone else None
+        for place in places:
+            gone |= self._times.get(place, {})
+        if not gone:
+            return None
+        if any(is_surely(new, times) for times in gone.values()):
+            return "erased"
+        # Only where an id says when a job was made do other times make it another job.
+        is_dated = self.ids.intersection(places) <= {new.id, alias_of(new)}
+        return None if is_dated and all(one and is_surely_not(new, one) for one in gone.values()) else "maybe erased"
+
+
+def _judge_export(new: Record, here: Here, guard: Callable[[], Guard]) -> Verdict:
+    if (old := here.get(new.id)) is None:
+        return "new"
+    before, now = ([(one.started_at, one.outcome) for one in record.attempts] for record in (old, new))
+    goes_on = new.revivals > old.revivals and now[: len(before)] == before and _has_same_payload(old, new)
+    return "updated" if goes_on and old.finished_at and not guard().holds_as_finished(old) else "present"
 
 
 def _is_foreign(record: Record) -> bool:
@@ -167,21 +213,13 @@ def _places(record: Record, earlier: Earlier) -> list[str]:
     if not _is_foreign(record):
         return [record.id]
     # Anywhere in the hour of its finish, but on no whole second, as the others are.
-    mark = zlib.crc32(encode_record(record)) % (_HOUR // _MILLISECOND) | 1
-    apart = retimed(record.id, max(record.finished_at or 0, 0) // _HOUR * _HOUR + mark * _MILLISECOND)
+    mark = zlib.crc32(encode_record(record)) % (_HOUR // MILLISECOND) | 1
+    apart = retimed(record.id, max(record.finished_at or 0, 0) // _HOUR * _HOUR + mark * MILLISECOND)
     return [record.id, *filter(None, (alias_of(record), earlier.get(record.id[TAIL]))), apart]
 
 
-def _is_same_instant(one: int | None, other: int | None) -> bool:
-    """A dump or a spreadsheet may have cut or rounded either."""
-    if one is None or other is None:
-        return False
-    unit = next((unit for unit in (SECOND, _MILLISECOND) if not (one % unit and other % unit)), 1)
-    return abs(one - other) < unit
-
-
 def _has_run(old: Record, new: Record) -> bool:
-    return any(_is_same_instant(attempt.finished_at, new.finished_at) for attempt in old.attempts)
+    return any(is_same_instant(attempt.finished_at, new.finished_at) for attempt in old.attempts)
 
 
 def _is_same_job(old: Record, new: Record) -> bool:
@@ -192,13 +230,22 @@ def _is_same_job(old: Record, new: Record) -> bool:
     undated = old.created_at == first.finished_at or new.created_at == other.finished_at
     return (
         undated
-        or _is_same_instant(old.created_at, new.created_at)
-        or _is_same_instant(first.started_at, other.started_at)
+        or is_same_instant(old.created_at, new.created_at)
+        or is_same_instant(first.started_at, other.started_at)
+    )
+
+
+def _is_other_work(old: Record, new: Record) -> bool:
+    """Of two that finished together. A file may lack the arguments, and a run here may have named them."""
+    return (
+        is_numbered(new)
+        and not (old.revivals or is_surely(new, times_of(old)) or _has_same_payload(old, new))
+        and all(len(one.payload) > len(b"{}") and not is_kept_as_text(one) for one in (old, new))
     )
 
 
 def _says_all_of(old: Record, new: Record) -> bool:
-    if not _is_same_instant(old.finished_at, new.finished_at):
+    if not is_same_instant(old.finished_at, new.finished_at):
         return True  # it has run since
     kept, last = old.attempts[-1], new.attempts[-1]
     return (
@@ -214,33 +261,3 @@ def _has_same_payload(old: Record, new: Record) -> bool:
     with suppress(*cells.NOT_JSON):
         return old.payload == new.payload or bool(cells.decode(old.payload) == cells.decode(new.payload))
     return False
-
-
-def _corrected(old: Record, new: Record) -> Record:
-    """The job with the later word on its last run."""
-    kept, last = old.attempts[-1], new.attempts[-1]
-    logs = (*kept.logs, *(line for line in last.logs if all(line.message != one.message for one in kept.logs)))
-    before = kept.result if old.result in (NULL, new.result) else str(old.result, "utf-8")
-    attempts = (*old.attempts[:-1], replace(last, number=kept.number, logs=logs, result=before))
-    return _joined(old, new, replace(new, attempts=attempts))
-
-
-def _merged(old: Record, new: Record) -> Record:
-    first, second = sorted((old, new), key=lambda one: one.finished_at or 0)
-    ended = replace(first.attempts[-1], result=None if first.result == NULL else str(first.result, "utf-8"))
-    # What a row lists of earlier runs is less than was taken of them. What is stored here is all kept.
-    later = [one for one in second.attempts if (one.finished_at or 0) > (first.finished_at or 0)]
-    earlier = [*first.attempts[:-1], ended]
-    if second is old:
-        earlier, later = [ended], [*old.attempts]
-    attempts = sorted((*earlier, *later), key=lambda one: one.finished_at or 0)
-    numbered = tuple(replace(one, number=number) for number, one in enumerate(attempts, 1))
-    return _joined(old, new, replace(second, attempts=numbered))
-
-
-def _joined(old: Record, new: Record, latest: Record) -> Record:
-    """It keeps the id, queue and tags by which holds and policies know it."""
-    tags, created = tuple(dict.fromkeys((*old.tags, *new.tags))), min(old.created_at, new.created_at)
-    return replace(
-        latest, id=old.id, queue=old.queue, created_at=created, tags=tags, archived_at=None, archived_by=None
-    )

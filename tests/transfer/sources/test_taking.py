@@ -85,7 +85,7 @@ def test_a_copy_lists_no_hour_again_and_changes_no_byte(old_file, reading, monke
 
 @pytest.mark.parametrize(("kind", "then"), [("sqlite", "copy"), ("postgresql", "copy"), ("mysql", "move")])
 def test_a_job_that_was_purged_or_erased_does_not_come_back(old_file, url, reading, then):
-    old_file.add(1, 2, 3)
+    old_file.add(1, born=at(1.250001)), old_file.add(2, 3)
     app = reading(old_file, "copy", url)
     take(app)
     app.jobs.erase(where={"n": 1})

@@ -12,6 +12,7 @@ from afterwork.archive.query.scope import Scope
 from afterwork.archive.query.search import in_batches
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.model.errors import AfterworkError, TierUnavailable
+from afterwork.model.namesakes import erased_times
 from afterwork.model.record import redact
 from afterwork.model.results import EraseResult, OnProgress
 from afterwork.model.segment import Segment
@@ -94,6 +95,7 @@ class Erasure:
 
     def _after_taking(self, tx: Tx, taken: list[Hit]) -> None:
         guards.remember_erased(tx, [hit.record.id for hit in taken])
+        guards.remember_times(tx, [*erased_times(hit.record for hit in taken)])
         if self._result.redact:
             removal.put_back(tx, [(hit, redact(hit.record)) for hit in taken], self._context.archival)
 

@@ -85,7 +85,8 @@ class _Join:
         lost = {name: one for name, one in theirs.segments.items() if one.tier == LOCAL and name not in own.segments}
         doubtful = bool(own.forged or own.unproved or own.problems)
         entries = [self._guards(rows), *self._journal()]
-        entries += [Entry(erased=ids) for ids in _chunks(own.erased.keys() - theirs.erased.keys())]
+        erased = _chunks(own.erased.keys() - theirs.erased.keys())
+        entries += [Entry(erased=ids, erased_times=own.times_of(ids)) for ids in erased]
         entries += [Entry(added={name: added[name] for name in names}) for names in _chunks(added)]
         for entry in filter(Entry().__ne__, entries):
             entry.lines.append(operation.line())
@@ -177,6 +178,7 @@ def _bring_tables_up(tx: Tx, result: CaughtUp, rows: Sequence[HoldRow]) -> None:
     guards.set_spared(tx, guards.read_spared(tx) | replay.spared)
     for ids in _chunks(replay.erased.keys() - set(guards.erased_ids(tx))):
         guards.remember_erased(tx, ids)
+        guards.remember_times(tx, replay.times_of(ids))
 
 
 def _chunks(names: Iterable[str]) -> Iterator[list[str]]:

@@ -59,9 +59,11 @@ def run_sources(
         details = {"source": source.name, "action": source.keys.action}
         operation = Operation("import", by, context.db.now(), None, reason, details)
         results.append(result := SourceResult(source.name, dry_run))
-        caught_up, receipts_name = False, _receipts_name(context, source, context.db.read(_states))
+        caught_up, states = False, context.db.read(_states)
+        receipts_name, table = _receipts_name(context, source, states), _table_digest(source)
+        others = {one.receipts_name or name for name, one in states.items() if one.table != table} - {receipts_name}
         try:
-            caught_up = Take(context, source, receipts_name, operation, result).run(should_stop, report)
+            caught_up = Take(context, source, receipts_name, others, operation, result).run(should_stop, report)
         except (DatabaseUnavailable, OutOfStep):
             raise
         except (AfterworkError, OSError) as error:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import islice
@@ -15,7 +15,7 @@ from afterwork.model.errors import SourceError
 from afterwork.model.ids import LOWEST_ID, TAIL, derived_ids, new_id, retimed
 from afterwork.model.instants import DAY, next_month, span
 from afterwork.model.ledger import Receipt
-from afterwork.model.matching import import_seed
+from afterwork.model.matching import SOURCE_TAG, import_seed
 from afterwork.model.record import Record, encode_record
 from afterwork.model.results import SourceResult
 from afterwork.model.segment import BATCH_BYTES
@@ -41,16 +41,19 @@ class Take:
         context: ArchiveContext,
         source: SourceSettings,
         receipts_name: str,
+        other_tables: Collection[str],
         operation: Operation,
         result: SourceResult,
     ) -> None:
-        self._receipts_name = receipts_name
+        """`other_tables` are the names of the receipts from tables other than this source's."""
+        self._receipts_name, self._other_tables = receipts_name, other_tables
         self._context, self._source, self._operation, self._result = context, source, operation, result
         self._moves = source.keys.action == "move"
         self._cutoff = operation.at - span(source.after)
         self._stamp = Stamp(operation.at, operation.reason or "manual", operation.by)
         self._intake = Intake(context, dry_run=result.dry_run, corrects=True)
         self._first_refusal = ""
+        self._unproved, self._first_unproved = 0, ""
         self._counting = threading.Lock()
 
     def run(self, should_stop: Callable[[], bool], on_batch: Callable[[], object]) -> bool:
@@ -66,6 +69,12 @@ class Take:
                 work = self._with_earlier(due, backlog) if undated else ((batch, {}) for batch in _batches(due))
                 if not self._take_all(reader, work, should_stop, on_batch):
                     return False
+        if self._unproved:
+            self._result.warnings.append(
+                f"Source {self._source.name} has {counted(self._unproved, 'row')} that cannot be told from a job which "
+                f"was erased or redacted here, such as that with id {self._first_unproved}. Such a row is neither "
+                "taken nor deleted; delete it there if it is that job."
+            )
         if refused := self._result.refused:
             raise SourceError(f"{counted(refused, 'row')} cannot be taken, such as that with {self._first_refusal}")
         return True
@@ -136,8 +145,12 @@ class Take:
         self._count(
             taken=counts["new"], updated=counts["updated"], already_present=counts["present"], erased=counts["erased"]
         )
+        with self._counting:
+            self._unproved += len(admitted.unproved)
+            for at in admitted.unproved:
+                self._first_unproved = self._first_unproved or records[at].tags[0].removeprefix(SOURCE_TAG)
         if self._moves:
-            free = reader.free_to_go(rows)
+            free = reader.free_to_go([row for at, row in enumerate(rows) if at not in admitted.unproved])
             delete = partial(reader.table.delete, rows=free, children=children)
             deleted = len(free) if result.dry_run or not free else reader.database.write(delete)
             self._count(deleted=deleted, left=len(rows) - deleted)
@@ -152,9 +165,15 @@ class Take:
     ) -> Admitted:
         ids = [record.id for record in records]
         aliases = {at: alias for at, alias in enumerate(map(alias_of, records)) if alias}
-        taken = [at for at, one in enumerate(listed) if one.taken]
+        taken = {at for at, one in enumerate(listed) if one.taken}
         doubtful = {*self._intake.doubtful(tx, ids, aliases, found), *taken}
-        admitted = self._intake.admit(tx, {at: records[at] for at in doubtful}, found, taken)
+        given = cache(partial(receipts.digests, tx))
+        twins = {
+            at
+            for at in doubtful - taken
+            if any(listed[at].digest in given(name, listed[at].at // HOUR) for name in self._other_tables)
+        }
+        admitted = self._intake.admit(tx, {at: records[at] for at in doubtful}, found, taken, twins)
         admitted.counts["new"] += len(records) - len(doubtful)
         if self._result.dry_run:
             return admitted
@@ -168,14 +187,15 @@ class Take:
                 tx, self._operation, sum(len(own) for _, own in ready), sum(len(one.body) for one, _ in ready)
             )
         segment_of = {job_id: sealed.header.id for sealed, own in ready for job_id in own}
-        receipts.add(tx, self._receipts(tx, listed, [segment_of.get(job_id) for job_id in ids]))
+        proved = [(one, segment_of.get(ids[at])) for at, one in enumerate(listed) if at not in admitted.unproved]
+        receipts.add(tx, self._receipts(tx, proved))
         return admitted
 
-    def _receipts(self, tx: Tx, listed: list[Listed], segments: Sequence[str | None]) -> list[Receipt]:
+    def _receipts(self, tx: Tx, rows: list[tuple[Listed, str | None]]) -> list[Receipt]:
         groups: dict[tuple[int, str | None], list[Listed]] = {}
         # Another process may have taken the same rows just now.
         given = cache(partial(receipts.digests, tx, self._receipts_name))
-        for one, segment in zip(listed, segments, strict=True):
+        for one, segment in rows:
             if not (one.taken or (segment is None and one.digest in given(one.at // HOUR))):
                 groups.setdefault((one.at // HOUR, segment), []).append(one)
         weight, digest, name = attrgetter("weight"), attrgetter("digest"), self._receipts_name
