@@ -1,25 +1,28 @@
-"""Writes awaited enqueues on a thread. Those that arrive during one write share the next."""
+"""Writes awaited enqueues. One that is alone may be sent from its event loop; the others share writes on a thread."""
 
 import asyncio
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from afterwork.model.errors import DatabaseTimeout, RowRefused
 from afterwork.model.forks import at_fork
 from afterwork.model.record import Record
 from afterwork.model.segment import BATCH_BYTES
-from afterwork.store.dialects.base import LOCK_WAIT, NO_WAIT
+from afterwork.store.dialects.base import LOCK_WAIT, NO_WAIT, Finish
 
 _LARGEST_BATCH = 1000
 _IDLE_EXIT = 2.0
 _LONGEST_PAUSE = 0.25  # in seconds
 
 _Write = Callable[[Sequence[Record], float], Sequence[Record]]
-_Answer = tuple["asyncio.Future[Record]", Record | Exception]
+# As `lone_jobs.start_adding`.
+_Start = Callable[[Record, Finish, Callable[[], None]], bool]
+_Answer = tuple["asyncio.Future[Record]", Record | BaseException]
 
 _batchers: "weakref.WeakSet[Batcher]" = weakref.WeakSet()
 
@@ -27,16 +30,28 @@ _batchers: "weakref.WeakSet[Batcher]" = weakref.WeakSet()
 class Batchers:
     """Jobs with a unique key may have to wait for a lock, so they are written apart from the others."""
 
-    def __init__(self, write: _Write) -> None:
-        self._plain, self._keyed = Batcher(write), Batcher(write)
+    def __init__(self, write: _Write, start: _Start) -> None:
+        self._plain, self._keyed, self._start = Batcher(write), Batcher(write), start
+        self._latest: Callable[[], asyncio.Future[Record] | None] = lambda: None
 
-    async def add(self, record: Record) -> Record:
-        if not record.unique_key:
-            return await self._plain.add(record)
+    def add(self, record: Record) -> Awaitable[Record]:
+        if record.unique_key:
+            return self._add_keyed(record)
+        future: asyncio.Future[Record] = asyncio.get_running_loop().create_future()
+        earlier, self._latest = self._latest(), weakref.ref(future)
+        hand_over = partial(self._plain.add, record, future)
+        is_alone = earlier is None or earlier.done()
+        if not (is_alone and self._start(record, lambda error: _answer([(future, error or record)]), hand_over)):
+            hand_over()
+        return future
+
+    async def _add_keyed(self, record: Record) -> Record:
         started = time.monotonic()
         while True:
+            future: asyncio.Future[Record] = asyncio.get_running_loop().create_future()
+            self._keyed.add(record, future)
             try:
-                return await self._keyed.add(record)
+                return await future
             except DatabaseTimeout:
                 if (waited := time.monotonic() - started) > LOCK_WAIT:
                     raise
@@ -54,14 +69,12 @@ class Batcher:
         self._lock = threading.Lock()
         self._running = False
 
-    def add(self, record: Record) -> "asyncio.Future[Record]":
-        future: asyncio.Future[Record] = asyncio.get_running_loop().create_future()
+    def add(self, record: Record, future: "asyncio.Future[Record]") -> None:
         with self._lock:
             if not self._running:
                 threading.Thread(target=self._run, name="afterwork-enqueuer", daemon=True).start()
                 self._running = True
             self._waiting.put((record, future))
-        return future
 
     def _run(self) -> None:
         while True:
@@ -101,7 +114,7 @@ class Batcher:
 def _answer(answers: list[_Answer]) -> None:
     for future, outcome in answers:
         if not future.done():
-            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+            future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
 
 
 def _forget_the_parents_work() -> None:

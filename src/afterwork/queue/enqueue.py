@@ -15,7 +15,7 @@ from afterwork.queue.batcher import Batchers
 from afterwork.queue.insertion import Insertion, is_plain
 from afterwork.queue.marks import Mark
 from afterwork.queue.options import EnqueueOptions
-from afterwork.store import callers, jobs, unique_keys
+from afterwork.store import callers, jobs, lone_jobs, unique_keys
 from afterwork.store.batches import BatchRow
 from afterwork.store.dialects.base import LOCK_WAIT
 from afterwork.store.session import Plan
@@ -53,7 +53,7 @@ class Enqueuer:
         self.context = context
         self.open_blocks: dict[str, BatchBlock] = {}
         self.holder: Holder | None = None
-        self._batchers = Batchers(self._write)
+        self._batchers = Batchers(self._write, self._start_alone)
 
     def add(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
         if block := self.block_for(chosen):
@@ -160,9 +160,14 @@ class Enqueuer:
         if batches or keyed or len(records) > 1 or not all(map(is_plain, records)):
             return database.write(lambda tx: self.add_in(tx, records, batches), key_wait if keyed else LOCK_WAIT)
         for record in records:
-            row = jobs.to_row(record, record.created_at)
-            database.read(lambda tx: jobs.add_alone(tx, row))  # noqa: B023
+            lone_jobs.add(database, jobs.to_row(record, record.created_at))
         return records
+
+    def _start_alone(self, record: Record, *callbacks: Any) -> bool:
+        database = self.context.db
+        if not (database.kept.slot and is_plain(record)):
+            return False
+        return lone_jobs.start_adding(database, jobs.to_row(record, record.created_at), *callbacks)
 
     def _stream(self, make: Make) -> list[str]:
         ids: list[str] = []

@@ -18,6 +18,7 @@ from afterwork.model.instants import SECOND
 from afterwork.store import migrations
 from afterwork.store.dialects import dialect_for
 from afterwork.store.dialects.base import LOCK_WAIT, Dialect, Mode
+from afterwork.store.kept_connection import LAST_USED, TRUSTED_IDLE, KeptConnection
 from afterwork.store.migrations import Identity, Role
 from afterwork.store.session import Plan
 from afterwork.store.transaction import Tx
@@ -30,8 +31,6 @@ VERSION_CHECK = 5.0
 _WORKERS_STOP = 60.0
 _DEADLOCK_RETRIES = 20
 _ROUND_TRIPS_KEPT = 60
-# A connection idle for longer is pinged first, so that a restarted server fails no request.
-_TRUSTED_IDLE = 0.5
 
 _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited_pools: list[object] = []
@@ -44,6 +43,7 @@ class Database:
         self.clock = clock
         self.dialect = self._choose_dialect(dialect_for(parsed))
         self.engine = self.dialect.create_engine()
+        self.kept = KeptConnection(self.engine)
         self._role = role
         self.signing_key = signing_key
         self._identity: Identity | None = None
@@ -165,7 +165,7 @@ class Database:
         self.engine.dispose()
 
     def close_if_used(self) -> None:
-        if self.engine.pool.checkedin():  # type: ignore[attr-defined]
+        if self.kept.slot or self.engine.pool.checkedin():  # type: ignore[attr-defined]
             self.close()
 
     def translate(self, error: Exception) -> AfterworkError:
@@ -205,8 +205,10 @@ class Database:
     def _run_once(self, work: Callable[[Tx], _T], mode: Mode | None, lock_wait: float) -> _T:
         dialect = self.dialect
         try:
-            with dialect.in_use, self.engine.connect() as connection:
-                tx = Tx(connection, dialect)
+            with dialect.in_use:
+                self.kept.release()
+                pool = self.engine.pool
+                tx = Tx(self.engine.connect(), dialect, pool)
                 tx.signing_key = self.signing_key
                 try:
                     begun = mode is not None and dialect.begin(tx, mode, lock_wait)
@@ -216,15 +218,18 @@ class Database:
                     if begun and not tx.take_opening():
                         dialect.run(tx, "COMMIT")
                 except BaseException as error:
-                    self._abandon(tx, error)
+                    self.abandon(tx, error)
                     raise
+                finally:
+                    if not tx.is_kept:
+                        tx.connection.close()
                 return result
         except DBAPIError as error:
             raise self.translate(error.orig if isinstance(error.orig, Exception) else error) from error.orig
         except dialect.driver_error as error:
             raise self.translate(error) from error
 
-    def _abandon(self, tx: Tx, error: BaseException) -> None:
+    def abandon(self, tx: Tx, error: BaseException) -> None:
         tx.take_opening()
         if tx.connection.invalidated:
             return
@@ -240,7 +245,7 @@ class Database:
         tx.connection.invalidate()
 
     def _ping_if_idle(self, driver: Any, entry: Any, _proxy: object) -> None:
-        if time.monotonic() - entry.info.get("idle_since", float("inf")) > _TRUSTED_IDLE:
+        if time.monotonic() - entry.info.get("idle_since", float("inf")) > TRUSTED_IDLE:
             try:
                 self.engine.dialect.do_ping(driver)
             except self.dialect.driver_error as error:
@@ -248,13 +253,14 @@ class Database:
 
 
 def _note_idle(_driver: object, entry: Any) -> None:
-    entry.info["idle_since"] = time.monotonic()
+    entry.info["idle_since"] = entry.info.pop(LAST_USED, None) or time.monotonic()
 
 
 def _drop_parent_connections() -> None:
     for database in _open:
         # Kept alive, because a driver that collects a connection may say goodbye on the parent's socket.
-        _inherited_pools.append(database.engine.pool)
+        _inherited_pools.append((database.engine.pool, database.kept.slot))
+        database.kept.slot = []
         database.engine.dispose(close=False)
 
 

@@ -49,11 +49,6 @@ def first_turn(record: Record) -> int:
     return (MAX_PRIORITY - record.priority) << TIME_BITS
 
 
-def add_alone(tx: Tx, row: Row) -> None:
-    """Commits one row by itself, outside any transaction."""
-    tx.dialect.insert_one(tx, jobs, COLUMNS, row)
-
-
 def lock(tx: Tx, ids: Iterable[str]) -> list[tuple[Record, bool]]:
     """Locks unfinished jobs, and says of each whether it is claimed."""
     query = select(jobs.c.record, jobs.c.state).where(tx.among(jobs.c.id, ids)).order_by(jobs.c.id)

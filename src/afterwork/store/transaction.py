@@ -12,9 +12,10 @@ from afterwork.store.session import Session
 class Tx(Session):
     before_commit: "Callable[[Tx], None] | None" = None  # appends to the ledger
     signing_key = ""
+    is_kept = False  # whoever set this returns the connection to the pool
 
-    def __init__(self, connection: Connection, dialect: Dialect) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, dialect: Dialect, pool: object = None) -> None:
+        self._connection, self.pool = connection, pool
         self.dialect = dialect
 
     def insert(self, table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
 import sqlalchemy
@@ -23,6 +23,7 @@ LOCK_WAIT = 60.0
 NO_WAIT = 0.01
 Columns = Mapping[str, Sequence[Any]]
 Take = Callable[[Session, Params], list[tuple[int, bytes]]]
+Finish = Callable[[BaseException | None], None]
 
 
 class Compiled(NamedTuple):
@@ -35,6 +36,15 @@ class Compiled(NamedTuple):
 class Names(NamedTuple):
     table: Any  # with the one column `name`
     params: Callable[[Session], Params]  # for the statement that uses it
+
+
+class Inserter(Protocol):
+    """Commits one row after another, on a connection that it has to itself."""
+
+    def insert(self, row: Sequence[Any]) -> None: ...
+
+    def start(self, row: Sequence[Any], loop: Any, finish: Finish) -> bool:
+        """Never blocks. Returns False, with nothing sent, if this event loop cannot watch a socket."""
 
 
 class Dialect(ABC):
@@ -135,6 +145,9 @@ class Dialect(ABC):
 
     def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
         self.insert(session, table, columns, [row])
+
+    def inserter(self, session: Session, table: Table, columns: tuple[str, ...]) -> Inserter | None:
+        return None
 
     def using(self, query: Any, index: Index) -> Any:
         """Makes a query use that index, where the planner needs telling."""

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cache
 from typing import Any
 
 import msgspec
@@ -31,6 +30,7 @@ from afterwork.model.errors import (
 from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import LOCK_WAIT, Columns, Compiled, Dialect, Mode, Names, Take, on_conflict
+from afterwork.store.dialects.postgres_inserter import PostgresInserter, check, insert_sql
 from afterwork.store.session import Opening, Params, Session
 
 _MIGRATION_LOCK = int.from_bytes(b"afterwrk")
@@ -124,7 +124,7 @@ class Postgres(Dialect):
         self.run(session, begin + "".join(f"; SET LOCAL {name} = '{value}'" for name, value in settings.items()))
 
     def run(self, session: Session, sql: str) -> None:
-        _check(session.driver.pgconn.exec_(sql.encode()))
+        check(session.driver.pgconn.exec_(sql.encode()))
 
     def rollback(self, session: Session) -> None:
         session.driver.rollback()
@@ -210,7 +210,10 @@ class Postgres(Dialect):
                 write(row)
 
     def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
-        session.driver.execute(_insert_sql(table.name, columns), row, prepare=True)
+        session.driver.execute(insert_sql(table.name, columns), row, prepare=True)
+
+    def inserter(self, session: Session, table: Table, columns: tuple[str, ...]) -> PostgresInserter:
+        return PostgresInserter(session.driver, table, columns)
 
     def update(self, session: Session, table: Table, ids: Sequence[str], columns: Columns, shared: Params) -> None:
         types = {name: _wire_type(table.c[name]) for name in columns}
@@ -306,17 +309,6 @@ def _refuses_writes(driver: psycopg.Connection[Any]) -> bool:
 
 def _note_role(driver: psycopg.Connection[Any], entry: Any) -> None:
     entry.info["took_writes"] = not _refuses_writes(driver)
-
-
-def _check(result: Any) -> None:
-    if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
-        error = psycopg.errors.error_from_result(result)
-        raise error if error.sqlstate else psycopg.OperationalError(str(error))
-
-
-@cache
-def _insert_sql(table: str, columns: tuple[str, ...]) -> str:
-    return f"INSERT INTO {table} ({','.join(columns)}) VALUES ({','.join(['%s'] * len(columns))})"
 
 
 def _array(kind: str, values: Sequence[Any]) -> object:
