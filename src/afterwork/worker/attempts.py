@@ -7,9 +7,10 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from msgspec import Raw
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from afterwork.context import Context
 from afterwork.context.current import current
@@ -36,7 +37,7 @@ _SHORT_ERROR = 300
 _MOST_SNOOZES = 100
 
 
-class Ending(NamedTuple):
+class Ending(Struct, frozen=True, array_like=True, gc=False):
     outcome: str
     result: bytes | None = None
     error: str | None = None
@@ -154,7 +155,7 @@ class Attempts:
             frames = frames.tb_next
         trace = storable(format_error(error, frames), MAX_TRACEBACK)
         if job.stop_reason is not None:
-            return stopped(job)._replace(traceback=trace)
+            return replace(stopped(job), traceback=trace)
         after = self._instant(error.after) if isinstance(error, Retry) and error.after is not None else None
         return Ending("failed", None, describe(error), trace, job.is_retryable(error), after)
 

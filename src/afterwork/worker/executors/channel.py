@@ -12,6 +12,7 @@ class Channel:
         """With `patience`, `receive` waits no more than that many seconds."""
         self.socket = connected
         self._unread = bytearray()
+        self._end_of_first = _LENGTH.size  # at least
         # Whatever the program's default timeout is. Python's own timeout would take a second call.
         connected.setblocking(True)
         timeval = struct.pack("ll", *divmod(int(patience * 1e6), 10**6))
@@ -19,26 +20,34 @@ class Channel:
 
     @property
     def has_message(self) -> bool:
-        return len(self._unread) >= _LENGTH.size and len(self._unread) >= self._end_of_first
-
-    @property
-    def _end_of_first(self) -> int:
-        return _LENGTH.size + int(_LENGTH.unpack_from(self._unread)[0])
+        return len(self._unread) >= self._end_of_first
 
     def send(self, message: bytes) -> None:
         self.socket.sendall(_LENGTH.pack(len(message)) + message)
 
     def receive(self) -> bytearray | None:
         """None if its patience ran out. Raises EOFError once the other end is closed."""
-        while not self.has_message:
-            try:
-                arrived = self.socket.recv(_CHUNK)
-            except BlockingIOError:
-                return None
-            if not arrived:
-                raise EOFError
-            self._unread += arrived
-        end = self._end_of_first
-        message = self._unread[_LENGTH.size : end]
-        del self._unread[:end]
+        try:
+            while len(self._unread) < self._end_of_first:
+                self._read()
+        except BlockingIOError:
+            return None
+        message = self._unread[_LENGTH.size : self._end_of_first]
+        del self._unread[: self._end_of_first]
+        self._measure()
         return message
+
+    def peek(self) -> bytearray:
+        """Reads once, and shows the first message without taking it. It is empty if that is not whole yet."""
+        self._read()
+        return self._unread[_LENGTH.size : self._end_of_first * self.has_message]
+
+    def _read(self) -> None:
+        if not (arrived := self.socket.recv(_CHUNK)):
+            raise EOFError
+        self._unread += arrived
+        self._measure()
+
+    def _measure(self) -> None:
+        has_length = len(self._unread) >= _LENGTH.size
+        self._end_of_first = _LENGTH.size + (_LENGTH.unpack_from(self._unread)[0] if has_length else 0)

@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -29,7 +29,7 @@ OF_THE_JOB = "afterwork_of_the_job"
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Order(NamedTuple):
+class Order(msgspec.Struct, array_like=True, gc=False):
     line: bytes
     worker: str
     clock_base: int
@@ -108,10 +108,10 @@ def serve(
 def _run_jobs(context: Context, tasks: Mapping[str, Task[..., Any]], attempts: Attempts, channel: Channel) -> None:
     clock = context.clock
     _forwarder.send(READY)
-    while order := channel.receive():
-        line, worker, clock.base, clock.offset = _decode_order(order)
-        record = decode_record(line)
-        job = RunningJob(record, tasks[record.task], Claim(0, worker, clock))
+    while message := channel.receive():
+        order = _decode_order(message)
+        record, clock.base, clock.offset = decode_record(order.line), order.clock_base, order.clock_offset
+        job = RunningJob(record, tasks[record.task], Claim(0, order.worker, clock))
         ending = contextvars.copy_context().run(attempts.call, job)
         flush_output()
         context.db.close_if_used()  # or a worker would keep a connection for each of its children

@@ -204,8 +204,10 @@ def _prctl(option: int, value: int) -> None:
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
+        try:  # noqa: SIM105  # a child comes here after every job
             stream.flush()
+        except (OSError, ValueError, AttributeError):
+            pass
 
 
 def _reopen_output() -> None:
