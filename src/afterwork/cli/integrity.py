@@ -97,9 +97,11 @@ def reconcile(
     result = app.archive.reconcile(
         source=source, as_copy=as_copy, forget_missing=forget_missing, new_ledger=new_ledger, by=by
     )
-    added = f"Added {counted(result.jobs_added)} in {result.segments_added:,} segment(s)"
-    removed = f"{result.duplicates_removed:,} duplicate(s) and {result.headers_dropped:,} stale header(s)"
-    lines = [f"{added}, and removed {removed}."]
+    segments, stale = counted(result.segments_added, "segment"), counted(result.headers_dropped, "stale header")
+    lines = [
+        f"Took in {segments}, with {counted(result.jobs_added)} that this database lacked.",
+        f"Dropped {result.duplicates_removed:,} outdated or second copies of jobs, and {stale}.",
+    ]
     if result.entries_added:
         lines.append(
             f"Took back {result.holds_restored:,} hold(s), erased {counted(result.jobs_erased)} again, "

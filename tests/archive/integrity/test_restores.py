@@ -122,6 +122,18 @@ def test_after_a_restore_erased_jobs_stay_erased_and_newer_guards_stand(make_app
     assert app.archive.verify(against=checkpoint).problems == []
 
 
+def test_reconciling_says_that_jobs_which_the_backup_had_were_not_new(quick, monkeypatch):
+    add_finished(quick, 3)
+    backup = take_backup(quick)
+    add_finished(quick, 1)
+    passes(quick)
+    load_backup(quick, backup)
+    monkeypatch.setattr("afterwork.cli.options.load_app", lambda *_: quick)
+    assert command("archive reconcile").out.startswith(
+        "Took in 1 segment, with 1 job that this database lacked.\nDropped 3 outdated or second copies of jobs"
+    )
+
+
 def test_what_was_purged_after_the_backup_does_not_come_back_but_what_was_restored_does(quick):
     app = quick
     add_finished(app, 3, queue="moved")
