@@ -9,14 +9,14 @@ from functools import partial
 from benchmarks.harness import heading, row, run
 from benchmarks.queueing import drain
 
-JOBS = 60_000
+JOBS = 200_000
 # Each peer's name, server and share of the jobs.
 PEERS = {
     "pgqueuer": ("PgQueuer", "postgresql", 1),
-    "oban": ("Oban", "postgresql", 1 / 6),
-    "taskiq": ("Taskiq", "unsynced redis", 1 / 8),
-    "dramatiq": ("Dramatiq", "unsynced redis", 1 / 12),
-    "celery": ("Celery", "unsynced redis", 1 / 20),
+    "oban": ("Oban", "postgresql", 1 / 20),
+    "taskiq": ("Taskiq", "unsynced redis", 1 / 25),
+    "dramatiq": ("Dramatiq", "unsynced redis", 1 / 40),
+    "celery": ("Celery", "unsynced redis", 1 / 64),
 }
 DISTANCES = (2, 20)  # in milliseconds, there and back
 

@@ -32,7 +32,10 @@ def test_the_first_statement_is_undone_or_committed_with_the_rest(app):
     assert stored(database) == "1"
 
 
-def test_settings_hold_for_every_statement_and_end_with_the_transaction(make_app, new_database, caplog):
+@pytest.mark.parametrize("pipelines", [True, False])
+def test_settings_hold_for_every_statement_and_no_longer(make_app, new_database, caplog, monkeypatch, pipelines):
+    if not pipelines:
+        monkeypatch.setattr("psycopg.capabilities.has_pipeline", lambda check=False: False)
     database = make_app(new_database("postgresql")).context.db
     setting = "SELECT current_setting('enable_seqscan')"
     for use in database.probe, database.write:

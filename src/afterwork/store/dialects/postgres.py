@@ -272,7 +272,8 @@ def _opening_statements(opening: Opening) -> tuple[str, dict[str, str]]:
 
 def _execute(session: Session, compiled: Compiled, params: Params, binary: bool) -> Any:
     """The first statement of a transaction goes in one round trip with its BEGIN."""
-    opening, driver, values = session.take_opening(), session.driver, {**compiled.defaults, **params}
+    opening = session.take_opening() if psycopg.capabilities.has_pipeline() else None  # libpq 13 has none
+    driver, values = session.driver, {**compiled.defaults, **params}
     if opening is None:
         return driver.execute(compiled.sql, values, prepare=True, binary=binary)
     begin, settings = _opening_statements(opening)
