@@ -79,6 +79,7 @@ def test_old_rows_and_waiting_jobs_are_not_read_to_find_links_or_failures(app, k
     for target in (run, *add_finished(app, status="dead")):
         task.using(after=target).enqueue_many([{}] * 5000)
     before = meter()
+    assert app.queues.get("other").ready == 0
     assert len(app.context.db.probe(failed_waits.awaited_failures)) == 1 and 0 < meter() - before < 1500
 
 

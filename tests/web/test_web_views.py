@@ -209,6 +209,10 @@ def test_a_look_for_children_is_bounded_and_says_so(sqlite_app):
     for n in range(20):
         add_finished(app, queue=f"q{n}", id=derived_id(now, str(n)))
     app.archive.run(policy=AT_ONCE)
+    assert app.jobs.children(parent).is_whole  # the catalog rules those segments out, so none counts as read
+    for n in range(20):
+        add_finished(app, queue=f"r{n}", id=derived_id(now, f"after {n}"), depends_on=(parent,))
+    app.archive.run(policy=AT_ONCE)
     assert f"/jobs?parent={parent}" in client_for(app).get(f"/jobs/{parent}").text
 
 

@@ -20,7 +20,15 @@ class Queues:
 
     def list(self) -> builtins.list[QueueInfo]:
         """Every queue that has unfinished jobs, or was ever paused or limited."""
-        controls, depths = self._context.db.read(lambda tx: (queues.read_all(tx), jobs.depths(tx)))
+        return sorted(self._read().values(), key=lambda info: info.name)
+
+    alist = to_async(list)
+
+    def get(self, queue: str) -> QueueInfo:
+        return self._read(check_queue(queue)).get(queue, QueueInfo(queue))
+
+    def _read(self, only: str | None = None) -> dict[str, QueueInfo]:
+        controls, depths = self._context.db.read(lambda tx: (queues.read_all(tx), jobs.depths(tx, only)))
         found = {
             row.name: QueueInfo(row.name, paused=bool(row.paused), concurrency=row.concurrency, rate=row.rate)
             for row in controls
@@ -32,12 +40,7 @@ class Queues:
             if state not in (State.CLAIMED, State.WAITING) and since is not None:
                 waited = (self._context.clock.micros() - since) / SECOND
                 info.oldest_wait_seconds = max(info.oldest_wait_seconds, waited)
-        return sorted(found.values(), key=lambda info: info.name)
-
-    alist = to_async(list)
-
-    def get(self, queue: str) -> QueueInfo:
-        return next((info for info in self.list() if info.name == queue), QueueInfo(check_queue(queue)))
+        return found
 
     def pause(self, queue: str, *, by: str | None = None) -> None:
         """Workers claim no more of its jobs. Those already claimed still run."""

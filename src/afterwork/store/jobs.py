@@ -87,12 +87,14 @@ def replace_records(tx: Tx, records: Iterable[Record]) -> None:
         tx.execute(update(jobs).where(jobs.c.id == record.id).values(values))
 
 
-def depths(tx: Tx) -> list[tuple[str, State, int, int]]:
+def depths(tx: Tx, queue: str | None = None) -> list[tuple[str, State, int, int]]:
     """For each queue and state: how many jobs, and when the longest-waiting one became due."""
     due = func.min(func.nullif(jobs.c.turn, SUSPECT_TURN).op("&")(_LATEST))
     query = select(jobs.c.queue, jobs.c.state, func.count(), due).group_by(jobs.c.state, jobs.c.queue)
+    if queue:  # with every state named, the index leads to this queue's jobs alone
+        query = query.where(jobs.c.state.in_([*map(int, State)]), jobs.c.queue == queue)
     rows = tx.rows(tx.dialect.using(query, jobs_by_turn))
-    return [(queue, State(state), count, since) for queue, state, count, since in rows]
+    return [(name, State(state), count, since) for name, state, count, since in rows]
 
 
 def waiting_since(tx: Tx, queue: str) -> Sequence[tuple[str, str | None, int]]:

@@ -74,11 +74,22 @@ def reschedule_plan(record: Record, now: int) -> Plan[None]:
     """Stores an unclaimed job's changed record and time. One that waits for others goes on waiting."""
     row = to_row(record, now)
     new = dict(zip(COLUMNS, park(row, State.BLOCKED, now) if record.limit_key else row, strict=True))
-    waits = jobs.c.state == int(State.WAITING)
-    kept = {name: case((waits, jobs.c[name]), else_=new[name]) for name in ("state", "due_at")}
-    changed = {name: new[name] for name in ("turn", "key_id", "record")}
-    yield update(jobs).where(jobs.c.id == record.id).values(**changed, **kept, waits_for=None), None
+    yield _RESCHEDULE, {f"new_{name}": new[name] for name in ("id", "state", "due_at", "turn", "key_id", "record")}
     yield from limit_keys.move_plan([(record, record.run_at or record.created_at)])
+
+
+def _rescheduling() -> Any:
+    def new(name: str) -> Any:
+        return bindparam(f"new_{name}", type_=jobs.c[name].type)
+
+    waits = jobs.c.state == int(State.WAITING)
+    kept = {name: case((waits, jobs.c[name]), else_=new(name)) for name in ("state", "due_at")}
+    changed = {name: new(name) for name in ("turn", "key_id", "record")}
+    return update(jobs).where(jobs.c.id == new("id")).values(**changed, **kept, waits_for=None)
+
+
+# Built once, since a debounced enqueue would spend longer on that than on running it.
+_RESCHEDULE = _rescheduling()
 
 
 def _listed(dialect: Dialect, statement: Any) -> Any:

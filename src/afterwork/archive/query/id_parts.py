@@ -1,19 +1,23 @@
 """Two lookups that a part of an id narrows: a job by its short id, and the children of a job."""
 
 from contextlib import suppress
+from functools import partial
 
 from afterwork.archive.context import ArchiveContext
+from afterwork.archive.format.bloom import probes_for
 from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import AfterworkError, SegmentDamaged, TierUnavailable
+from afterwork.model.filter import Filter
 from afterwork.model.ids import ids_made_after
 from afterwork.model.record import Record, id_of_line, lines_of
 from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Segment
-from afterwork.store import id_parts
+from afterwork.store import id_parts, lookup
+from afterwork.store.transaction import Tx
 
 # What a look for children may read, so that its time does not depend on how busy the queue was.
 _MOST_ROWS = 10_000
-_MOST_SEGMENTS = 12
+_MOST_HEADERS, _MOST_SEGMENTS = 200, 12
 _MOST_SPANS = 5
 
 
@@ -39,13 +43,8 @@ def children_of(context: ArchiveContext, parent: Record, limit: int) -> tuple[li
     segments: dict[str, Segment] = {}
     is_whole = len(spans) <= _MOST_SPANS
     for low, high in spans[-_MOST_SPANS:]:
-        (rows, all_read), near = context.db.snapshot(
-            lambda tx: (
-                id_parts.rows_between(tx, low, high, needle, most_read=_MOST_ROWS, limit=limit + 2),  # noqa: B023
-                id_parts.segments_between(tx, low, high, _MOST_SEGMENTS + 1),  # noqa: B023
-            )
-        )
-        ids.update(rows)
+        some, near, all_read = context.db.snapshot(partial(_look, parent.id, low, high, limit))
+        ids.update(some)
         segments |= {segment.id: segment for segment in near}
         is_whole &= all_read
     unread = len(segments)
@@ -57,6 +56,14 @@ def children_of(context: ArchiveContext, parent: Record, limit: int) -> tuple[li
     others = sorted(ids - {parent.id})
     hits = [hit for hit in _read(context, others[:limit]) if hit.record.parent_id == parent.id]
     return hits, is_whole and not unread and len(others) <= limit
+
+
+def _look(parent_id: str, low: str, high: str, limit: int, tx: Tx) -> tuple[list[str], list[Segment], bool]:
+    """The rows that name the parent, the segments that the catalog cannot rule out, and whether those are all."""
+    ids, all_read = id_parts.rows_between(tx, low, high, parent_id.encode(), most_read=_MOST_ROWS, limit=limit + 2)
+    near, wanted = id_parts.segments_between(tx, low, high, _MOST_HEADERS + 1), Filter(parent=parent_id)
+    possible = set(lookup.may_match(tx, wanted, probes_for(wanted), [one.id for one in near]) if near else ())
+    return ids, [one for one in near if one.id in possible], all_read and len(near) <= _MOST_HEADERS
 
 
 def _spans(record: Record, now: int) -> list[tuple[str, str]]:
