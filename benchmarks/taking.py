@@ -89,7 +89,7 @@ RUNS = {
 
 
 def measure(bench):
-    jobs = bench.size(50_000)
+    jobs = bench.size(200_000)
     for title, calls in (("200 bytes", payloads(jobs)), ("630 bytes, nested", orders(jobs))):
         print(f"\nJobs a second, of {jobs:,} with payloads of {title}\n\n| Work | {' | '.join(bench.kinds)} |")
         print("|---|" + "--:|" * len(bench.kinds), flush=True)

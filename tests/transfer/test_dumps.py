@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterwork import InvalidInput
 from afterwork.model.ids import retimed
 from afterwork.model.instants import to_micros
 from afterwork.model.reprs import read_repr
@@ -198,3 +199,26 @@ def test_a_job_is_here_once_whichever_release_gave_it_its_id(make_app, order):
     by_finish = retimed(str(job.id), to_micros(job.finished_at))  # as 0.1.0 made it
     Path("old.jsonl").write_text(Path("new.jsonl").read_text().replace(str(job.id), by_finish))
     assert [app.jobs.import_file(name).imported for name in order] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("value", "read"),
+    [
+        ('{"__type__": "decimal", "__value__": "1.50"}', "1.50"),
+        ('{"__type__": "uuid", "__value__": {"hex": "x"}}', {"__type__": "uuid", "__value__": {"hex": "x"}}),
+        ("9" * 5000, None),
+        ('"\\ud800"', None),
+        ("[" * 600 + "]" * 600, None),
+    ],
+    ids=["typed", "mistyped", "long", "surrogate", "deep"],
+)
+def test_a_payload_reads_alike_in_the_first_block_and_in_later_ones(sqlite_app, monkeypatch, value, read):
+    monkeypatch.setattr(files, "_BLOCK_CHARACTERS", 1)
+    line = '{"id": %d, "task": "t", "status": "ok", "finished_at": "2025-01-01", "payload": {"v": %s}}\n'
+    for number, text in enumerate((line % (1, value), line % (2, 0) + line % (3, value)), 1):
+        if read is None:
+            with pytest.raises(InvalidInput, match=f"line {number}"):
+                load(sqlite_app, text, "in.jsonl")
+        else:
+            load(sqlite_app, text, "in.jsonl")
+            assert sqlite_app.jobs.list(tag=f"source:{2 * number - 1}")[0].payload == {"v": read}

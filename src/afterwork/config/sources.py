@@ -90,6 +90,13 @@ class SourceSettings:
             raise InvalidInput("Afterwork's own tables cannot be a source; use `afterwork move`, or an export.")
 
     @property
+    def plain_url(self) -> str:
+        """Without the prefix that Celery gives a URL."""
+        if isinstance(self.url, ConfigError):
+            raise ConfigError(str(self.url))
+        return self.url.removeprefix("db+")
+
+    @property
     def queue(self) -> str:
         """For the jobs whose row names none."""
         return self.keys.queue or self.name

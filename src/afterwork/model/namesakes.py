@@ -44,12 +44,12 @@ def is_same_instant(one: int | None, other: int | None) -> bool:
 
 
 def is_numbered(record: Record) -> bool:
-    return _old_id(record).isdecimal()
+    return old_id(record).isdecimal()
 
 
 def is_surely(record: Record, times: Iterable[int]) -> bool:
     """Whether it is the job that has its id and these times, beyond any coincidence."""
-    if len(_old_id(record)) >= _UNIQUE_LENGTH and not is_numbered(record):
+    if len(old_id(record)) >= _UNIQUE_LENGTH and not is_numbered(record):
         return True
     fine = {at for at in times_of(record) if at % SECOND}
     shared = fine.intersection(times)
@@ -61,5 +61,5 @@ def is_surely_not(record: Record, times: Iterable[int]) -> bool:
     return is_numbered(record) and not any(is_same_instant(one, other) for other in times for one in own)
 
 
-def _old_id(record: Record) -> str:
+def old_id(record: Record) -> str:
     return record.tags[0].removeprefix(SOURCE_TAG)

@@ -11,13 +11,13 @@ import msgspec
 from afterwork.model.error_groups import REDACTED
 from afterwork.model.filter import Filter
 from afterwork.model.matching import SOURCE_TAG, plain_number
-from afterwork.model.reprs import UNREAD, misread
+from afterwork.model.reprs import CUT_END, misread
 
 # An imported record that has one of these may match by what it does not spell out.
 IMPORTED = b'"tags":["%b' % SOURCE_TAG.encode()
 # A database stops at each byte with which a needle begins, and quotes are everywhere.
 IMPORTED_ROUGHLY = b'["%b' % SOURCE_TAG.encode()
-UNREAD_MARKS = (b'"payload":"', b'"args":"', b'%b"' % UNREAD.encode())
+UNREAD_MARKS = (b'"payload":"', b'"args":"', CUT_END)
 
 _MOST_LITERALS = 500  # SQLite nests a condition for each, up to 1,000
 _TELLING_DIGITS = 4

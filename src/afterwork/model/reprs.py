@@ -17,6 +17,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 UNREAD = "..."
+CUT_END = b'..."'  # of such a text, in JSON
 # Celery marks a text that it cut short only by how it ends, so a job that came as JSON says this in its log.
 NOT_CUT = "The arguments came as JSON, and were not cut short."
 

@@ -11,7 +11,7 @@ from afterwork.context import Context
 from afterwork.model.errors import InvalidInput
 from afterwork.model.matching import is_partly_unread
 from afterwork.model.record import Record
-from afterwork.model.reprs import NOT_CUT, UNREAD
+from afterwork.model.reprs import CUT_END, NOT_CUT
 from afterwork.queue.task import Task
 from afterwork.store import workers
 
@@ -53,4 +53,4 @@ class Imported:
 
 def _may_be_cut(record: Record) -> bool:
     logs = (line.message for attempt in record.attempts for line in attempt.logs)
-    return b'%b"' % UNREAD.encode() in bytes(record.payload) and NOT_CUT not in logs
+    return CUT_END in bytes(record.payload) and NOT_CUT not in logs

@@ -117,8 +117,10 @@ def time(value: Any, name: str, order: DateOrder | None = None, zone: tzinfo = U
 def unwrap(value: Any) -> Any:
     """The JSON that a text holds. Other text stays text, and a pickle is never opened."""
     if type(value) is Raw:
-        read = decode(value)
-        return unwrap(read) if type(read) is str else _untyped(read) if b'"__type__"' in bytes(value) else read
+        try:
+            return _untyped(decode(value)) if b'"__type__"' in bytes(value) else decode(value)
+        except NOT_JSON as error:
+            raise InvalidInput(f"payload is not valid JSON ({error}).") from None
     if type(value) is bytes:
         try:
             return _untyped(decode(value)) if b'"__type__"' in value else decode(value)
@@ -134,6 +136,9 @@ def unwrap(value: Any) -> Any:
 
 def arguments(value: Any) -> Any:
     """Celery stores arguments as JSON that holds Python's repr of them."""
+    if type(value) is dict:
+        with suppress(RecursionError):  # such a depth is refused later
+            return _untyped(value)
     read = unwrap(value)
     if type(read) is str and read.startswith(("{", "[", "(")):
         with suppress(*NOT_JSON):
@@ -185,7 +190,8 @@ def _untyped(value: Any) -> Any:
     if value.keys() == {"__type__", "__value__"}:
         kind, inner = value["__type__"], value["__value__"]
         if kind == "uuid" and isinstance(inner, dict) and isinstance(inner.get("hex"), str):
-            return str(UUID(inner["hex"]))
+            with suppress(ValueError):
+                return str(UUID(inner["hex"]))
         if kind in ("decimal", "date", "time", "datetime") and isinstance(inner, str):
             return re.sub(r"\+00:00$", "Z", inner)
     return {key: _untyped(inner) for key, inner in value.items()}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from afterwork.archive.format.columns import COLUMNS
+from afterwork.config import sources
 from afterwork.model.errors import InvalidInput, unknown_name
 from afterwork.transfer.layouts import DUMPS
 
@@ -26,8 +27,7 @@ _NAMES = {name: [name] for name in COLUMNS} | {
     "worker": ["worker"],
 }
 # What a job from another system can say. Any other column of its row is kept as a log line.
-FOREIGN = {*REQUIRED, "queue", "created_at", "started_at", "payload", "args", "call", "result", "tags", "worker"}
-FOREIGN |= {"error", "errors", "traceback"}
+FOREIGN = {*sources.COLUMNS, "call"}
 
 
 class Columns:

@@ -2,8 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,13 +40,20 @@ class Chunk(NamedTuple):
         return "row" if self.form == "parquet" else "line"
 
 
-def read_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
+class Lines(NamedTuple):
+    """Of a JSON Lines file, which is cut into parts without being parsed."""
+
+    text: str
+    first: int
+
+
+def read_parts(path: Path, columns: Columns) -> Iterator[Chunk | Lines]:
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
             yield from _parquet_chunks(path)
         elif suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json_chunks(path, columns)
+            yield from _blocks(path)
         elif suffix in (".csv", ".tsv", ".txt"):
             yield from _csv_chunks(path, columns)
         else:
@@ -55,22 +62,21 @@ def read_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
         raise InvalidInput(f"it cannot be read: {error.strerror or error}.") from None
 
 
-def _blocks(path: Path) -> Iterator[list[str]]:
+def _blocks(path: Path) -> Iterator[Lines]:
     """The file's lines, a few hundred at a time."""
     # Undecodable bytes become lone surrogates, so that the message can name their line.
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        before = 0
+        first = 1
         while text := file.read(min(_BLOCK_CHARACTERS, MAX_LINE_CHARACTERS)):
             text += file.readline(MAX_LINE_CHARACTERS + 1)
-            lines = _split(text)
             if len(text) > MAX_LINE_CHARACTERS or not (text.isascii() or _is_utf8(text)):
-                for number, line in enumerate(lines, before + 1):
+                for number, line in enumerate(_split(text), first):
                     if len(line) > MAX_LINE_CHARACTERS:
                         raise InvalidInput(f"line {number} is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
                     if not _is_utf8(line):
                         raise InvalidInput(f"line {number} is not UTF-8 text; save the file as UTF-8.")
-            before += len(lines)
-            yield lines
+            yield Lines(text, first)
+            first += text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
 def _split(text: str) -> list[str]:
@@ -87,20 +93,28 @@ def _is_utf8(text: str) -> bool:
     return True
 
 
-def _json_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
-    match, first, usual = lru_cache(256)(columns.match), 1, None
-    for lines in _blocks(path):
-        numbers = range(first, (first := first + len(lines)))
+class JsonReader:
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._usual: _Shape | None = None
+
+    @cached_property
+    def _match(self) -> Callable[[tuple[str, ...]], Matched]:
+        return lru_cache(256)(self._columns.match)
+
+    def chunks(self, part: Lines) -> Iterator[Chunk]:
+        lines, usual = _split(part.text), self._usual
+        numbers = range(part.first, part.first + len(lines))
         for names, (own_numbers, rows) in ((usual and usual.read(lines, numbers)) or _by_shape(lines, numbers)).items():
             try:
-                matched = match(names)
+                matched = self._match(names)
             except InvalidInput as error:
                 raise InvalidInput(f"line {own_numbers[0]}: {error}") from None
-            if missing := [name for name in columns.missing(matched) if name in REQUIRED[:3]]:
+            if missing := [name for name in self._columns.missing(matched) if name in REQUIRED[:3]]:
                 raise InvalidInput(
                     f"line {own_numbers[0]} has no {', '.join(missing)}; --column names another key for one."
                 )
-            usual = _shape(names, matched.get("payload", ()))
+            self._usual = _shape(names, matched.get("payload", ()))
             yield from _chunks(names, matched, rows, own_numbers, "json")
 
 
@@ -155,10 +169,10 @@ def _csv_chunks(path: Path, columns: Columns) -> Iterator[Chunk]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     size = 0
 
-    def counted(block: list[str]) -> list[str]:
+    def counted(block: Lines) -> list[str]:
         nonlocal size
-        size += sum(map(len, block))
-        return block
+        size += len(block.text)
+        return _split(block.text)
 
     lines = chain.from_iterable(map(counted, _blocks(path)))
     skipped, separator, first = _find_header(lines, columns)

@@ -18,7 +18,7 @@ from afterwork.model.ids import derived_ids
 from afterwork.model.instants import SECOND, DateOrder
 from afterwork.model.matching import SOURCE_TAG, import_seed
 from afterwork.model.record import MAX_ATTEMPTS, MAX_ERROR, MAX_TRACEBACK, NULL, AttemptRecord, LogRecord, Record
-from afterwork.model.reprs import NOT_CUT, UNREAD
+from afterwork.model.reprs import CUT_END, NOT_CUT
 from afterwork.model.text import as_word, check_name, check_queue, check_tags, storable
 from afterwork.model.values import check_size
 from afterwork.transfer import cells, plain_json
@@ -29,7 +29,6 @@ Column = Sequence[Any]
 
 _LONGEST_ID = 180
 _SPREADSHEET_NUMBER = re.compile(r"([0-9]+)\.0+|[0-9][.,][0-9]+E\+[0-9]+")
-_DOTS = b'%b"' % UNREAD.encode()
 _NO_ARGUMENTS = (None, '"()"', '"[]"', "[]", "()")
 _queue = lru_cache(1024)(check_queue)
 _task = lru_cache(1024)(lambda name: check_name(name, "A task name"))
@@ -101,7 +100,7 @@ class ForeignParser:
             (LogRecord(at, "info", LOGGER, text),) if text != "{}" else ()
             for at, text in zip(finishes, given.others(size), strict=True)
         ]
-        for at in [at for at, text in enumerate(texts) if _DOTS in text]:
+        for at in [at for at, text in enumerate(texts) if CUT_END in text]:
             if not any(type(cells.unwrap(given[name][at])) is str for name in ("payload", "args", "call")):
                 logs[at] += (LogRecord(finishes[at], "info", LOGGER, NOT_CUT),)
         workers = _each_distinct(given["worker"], _worker)

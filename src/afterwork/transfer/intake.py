@@ -55,16 +55,16 @@ class Intake:
         self._corrects = corrects
         self._source_queues = {source.queue for source in context.settings.sources.values()}
 
-    def doubtful(self, tx: Tx, ids: Sequence[str], aliases: Mapping[int, str], earlier: Earlier) -> list[int]:
+    def doubtful(self, tx: Tx, ids: Sequence[str], aliases: Sequence[str | None], earlier: Earlier) -> list[int]:
         """The places of the jobs that may be known here. The others are new, and stay so until the commit."""
         if not self._dry_run:
             meta.lock_for_adding_history(tx)
-        known = self._context.db.snapshot(lambda tx: presence.maybe_known(tx, [*ids, *aliases.values()]))
+        known = self._context.db.snapshot(lambda tx: presence.maybe_known(tx, [*ids, *filter(None, aliases)]))
         if len(set(ids)) < len(ids):
             known |= {job_id for job_id, times in Counter(ids).items() if times > 1}
         if not known and not earlier:
             return []
-        return [at for at, one in enumerate(ids) if one in known or aliases.get(at) in known or one[TAIL] in earlier]
+        return [at for at, one in enumerate(ids) if one in known or aliases[at] in known or one[TAIL] in earlier]
 
     def admit(
         self,

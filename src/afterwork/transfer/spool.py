@@ -22,7 +22,10 @@ class Spool(Generic[_T]):
         self._file.close()
 
     def add(self, batch: _T) -> None:
-        self._sizes.append(self._file.write(msgspec.msgpack.encode(batch)))
+        self.add_packed(msgspec.msgpack.encode(batch))
+
+    def add_packed(self, batch: bytes) -> None:
+        self._sizes.append(self._file.write(batch))
 
     def __iter__(self) -> Iterator[_T]:
         self._file.seek(0)

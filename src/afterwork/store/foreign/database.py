@@ -45,7 +45,7 @@ class ForeignDatabase(Database):
     """Whatever goes wrong there is a `SourceError`, so that nobody takes it for trouble with the queue's own."""
 
     def __init__(self, url: str) -> None:
-        super().__init__(url.removeprefix("db+"), Clock(), "archive")  # as Celery writes a URL
+        super().__init__(url, Clock(), "archive")
         self._sockets: list[socket.socket] = []
         self._heard_at, self._given_up = 0.0, False
         if self.dialect.name == "postgresql":

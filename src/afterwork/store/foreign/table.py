@@ -62,8 +62,8 @@ class ForeignTable:
 
     def tally(self, tx: Tx, until: int, future: int) -> list[Tally]:
         """Leaves out the rows that finished after `until`, but before `future`."""
-        hour = "at DIV" if tx.dialect.name == "mysql" else "at /"
-        sums = f"status, {hour} {HOUR}, COUNT(*), SUM(at + hash - {hour} {HOUR} * {HOUR}), MIN(at)"
+        hour = _hour(tx)
+        sums = f"status, {hour}, COUNT(*), SUM(at + hash - {hour} * {HOUR}), MIN(at)"
         where = f"at IS NULL OR at <= {until:d} OR at >= {future:d}"
         rows = _fetch(tx, f"SELECT {sums} FROM {self._listing()} WHERE {where} GROUP BY 1, 2")
         return [Tally(status, hour, rows, int(weight or 0), first) for status, hour, rows, weight, first in rows]
@@ -83,7 +83,7 @@ class ForeignTable:
         where = f"at BETWEEN {min(hours) * HOUR:d} AND {until:d}"
         where += f" AND status IN ({_literals(tx, statuses)})" if self.status else ""
         if len(hours) <= _MOST_HOURS_NAMED:
-            where += f" AND at {'DIV' if tx.dialect.name == 'mysql' else '/'} {HOUR} IN ({_literals(tx, hours)})"
+            where += f" AND {_hour(tx)} IN ({_literals(tx, hours)})"
         columns = ["at", "hash", "size", *(f"c{n}" for n in range(len(named)))]
         packed = self.schema.fits_json
         query = f"SELECT {_pack(columns) if packed else ', '.join(columns)} FROM {listing} WHERE {where} ORDER BY at"
@@ -210,6 +210,10 @@ def read_column(tx: Tx, schema: Schema, column: str, after: int, without: Collec
     """A page of a table's `id` and one other column."""
     where = f" WHERE t.id > {after:d}" + (f" AND t.id NOT IN ({_literals(tx, without)})" if without else "")
     return _fetch(tx, f"SELECT t.id, {schema.value(column)} FROM {schema.sql} t{where} ORDER BY t.id LIMIT 500")
+
+
+def _hour(tx: Tx) -> str:
+    return f"at {'DIV' if tx.dialect.name == 'mysql' else '/'} {HOUR}"
 
 
 def _fetch(tx: Tx, query: str) -> list[Row]:

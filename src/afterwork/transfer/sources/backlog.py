@@ -83,6 +83,11 @@ class Backlog:
             hour for hour, rows in self._rows.items() if self._receipts.get(hour) != (rows, weights[hour])
         }
 
+    @property
+    def open_rows(self) -> int:
+        """About how many have no receipt."""
+        return sum(max(self._rows[hour] - self._receipts.get(hour, (0,))[0], 0) for hour in self.open_hours)
+
     def _is_final(self, status: str | None) -> bool | None:
         try:
             return not self._reader.table.status or self._reader.parser.status_of(status) in cells.FINAL
@@ -103,7 +108,7 @@ class Backlog:
         return at * 1000 - self._ahead
 
     @contextmanager
-    def listed(self, hours: Collection[int], also: Collection[str] = ()) -> Iterator["_Pages"]:
+    def listed(self, hours: Collection[int], also: Collection[str] = ()) -> Iterator[Iterator[list[Listed]]]:
         """The rows of these hours, earliest first. They wait in a file, so that the source's snapshot is short."""
         table = self._reader.table
 
@@ -115,33 +120,18 @@ class Backlog:
             if hours:
                 listing = partial(table.list_rows, until=self._until, statuses=self._statuses, hours=hours)
                 self._reader.database.snapshot(partial(listing, also=[*also], on_page=keep))
-            yield _Pages(self, spool, hours)
+            yield self._pages(spool, hours)
 
-    def digests(self, hour: int) -> set[bytes]:
-        return (
-            self._context.db.read(lambda tx: receipts.digests(tx, self._name, hour))
-            if hour in self._receipts
-            else set()
-        )
-
-    @property
-    def key_end(self) -> int:
-        return 3 + len(self._reader.table.key)
-
-
-class _Pages:
-    def __init__(self, backlog: Backlog, spool: Spool[list[Row]], hours: Collection[int]) -> None:
-        self._backlog, self._spool, self._hours = backlog, spool, hours
-
-    def __iter__(self) -> Iterator[list[Listed]]:
-        end, current, taken = self._backlog.key_end, None, set[bytes]()
+    def _pages(self, spool: Spool[list[Row]], hours: Collection[int]) -> Iterator[list[Listed]]:
+        end, current, taken = 3 + len(self._reader.table.key), None, set[bytes]()
         pack = msgspec.msgpack.encode
-        for page in self._spool:
+        for page in spool:
             for hour, rows in groupby(page, lambda row: row[0] // HOUR):
-                if hour not in self._hours:
+                if hour not in hours:
                     continue
                 if hour != current:
-                    current, taken = hour, self._backlog.digests(hour)
+                    read = partial(receipts.digests, source=self._name, hour=hour)
+                    current, taken = hour, self._context.db.read(read) if hour in self._receipts else set()
                 start, listed = hour * HOUR, []
                 for row in rows:
                     at, key = row[0], row[3:end]

@@ -4,35 +4,22 @@ import threading
 from collections.abc import Sequence
 from datetime import UTC, tzinfo
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from zoneinfo import ZoneInfo
 
-from msgspec import Raw
-
 from afterwork.config.sources import SourceSettings
-from afterwork.model.errors import ConfigError, InvalidInput, SourceError
-from afterwork.model.record import Record
+from afterwork.model.errors import ConfigError, SourceError
 from afterwork.store.foreign.database import ForeignDatabase
 from afterwork.store.foreign.schema import Schema, read_schema, session_zone
 from afterwork.store.foreign.table import Child, Ending, ForeignTable, Row, read_column
 from afterwork.store.transaction import Tx
-from afterwork.transfer import cells
-from afterwork.transfer.foreign import ForeignParser, Rows
+from afterwork.transfer.foreign import ForeignParser
 from afterwork.transfer.layouts import Layout
+from afterwork.transfer.sources.converting import UNSET, Children, Converter
 from afterwork.transfer.sources.kinds import KINDS, Kind
 
-Children = dict[str, dict[str, list[Row]]]
-
-_UNSET = (None, 0, "", "[]", "{}", "null")
 # How far below the highest id a referring row may commit late.
 _OVERTAKEN = 2000
-
-
-class Parsed(NamedTuple):
-    rows: list[Row]
-    records: list[Record]  # one for each of the rows
-    refused: list[str]  # why, for each row that is left out
 
 
 def kind_of(source: SourceSettings) -> Kind:
@@ -51,7 +38,7 @@ class Reader:
         self._needed: set[str] = set()
         self._noting = threading.Lock()
         self._referrers_read: dict[str, set[int]] = {}  # by table, the latest ids
-        self.database = ForeignDatabase(source.url)
+        self.database = ForeignDatabase(source.plain_url)
 
     def __enter__(self) -> Self:
         try:
@@ -136,58 +123,15 @@ class Reader:
 
         return self.database.snapshot(work)
 
-    def parse(self, rows: list[Row], children: Children) -> Parsed:
-        """A bad row holds up no other. One that has gone back to work is left out without a word."""
-        try:
-            records, places = self._parse(rows, children) if rows else ([], [])
-            return Parsed([rows[at] for at in places], records, [])
-        except InvalidInput as error:
-            if len(rows) == 1:
-                return Parsed([], [], [f"id {rows[0][self._place('id')]!r:.200}: {error}"])
-        first, second = self.parse(rows[: len(rows) // 2], children), self.parse(rows[len(rows) // 2 :], children)
-        return Parsed(first.rows + second.rows, first.records + second.records, first.refused + second.refused)
-
-    def _parse(self, rows: list[Row], children: Children) -> tuple[list[Record], Sequence[int]]:
-        table, mapping = self.table, dict(self.mapping)
-        columns: dict[str, Sequence[Any]] = dict(zip(table.columns, zip(*rows, strict=True), strict=False))
-        mapped = {names[0] for names in mapping.values()}
-        for name in table.columns:
-            if name not in mapped and table.schema.form(name) == "json" and table.schema.dialect != "sqlite":
-                columns[name] = [None if text in _UNSET else Raw(text) for text in columns[name]]
-        for name in mapping.get("errors", ()):
-            columns[name] = [None if text in _UNSET else cells.unwrap(text) for text in columns[name]]
-        for name in table.columns if self.zone is not UTC else ():
-            if table.schema.dialect == "mysql" and table.schema.types[name] == "timestamp":  # which is read in UTC
-                columns[name] = [text and f"{text}+00:00" for text in columns[name]]
-        for name, child in table.children.items():
-            each, fields = table.children_of(rows, name, children[name]), [*child.schema.types]
-            columns[name] = [own and [dict(zip(fields, one, strict=True)) for one in own] for own in each]
-        if not (events := self._kind.events):
-            return self.parser.parse(Rows(columns, mapping))
-        timed = [[one for one in own or () if one[events.at]] for own in columns[events.table]]
-        instants = iter(cells.times([one[events.at] for own in timed for one in own], events.at))
-        lives = [[(one[events.column], next(instants)) for one in own] for own in timed]
-        columns["created_at"] = [own[0][events.at] if own else None for own in timed]
-        columns["finished_at"] = [
-            next((one[events.at] for one in reversed(own) if one[events.column] in events.endings), None)
-            for own in timed
-        ]
-        records, places = self.parser.parse(
-            Rows(columns, mapping | {"created_at": ("created_at",), "finished_at": ("finished_at",)})
-        )
-        for record, at in zip(records, places, strict=True):
-            events.attempts(record, lives[at])
-        return records, places
+    def converter(self, cutoff: int) -> Converter:
+        return Converter(self.table, self.mapping, self.parser, self._kind.events, cutoff)
 
     def free_to_go(self, rows: list[Row]) -> list[Row]:
         """Those that the other queue no longer needs."""
         self.note_needed()
         if self._needed:
-            rows = [
-                row
-                for row, own in zip(rows, map(itemgetter(self._place("id")), rows), strict=True)
-                if str(own) not in self._needed
-            ]
+            place = self.table.columns.index(self.mapping["id"][0])
+            rows = [row for row in rows if str(row[place]) not in self._needed]
         tests = {**dict.fromkeys(self._keys.keep_if or (), _is_set), **self._kind.needed_if}
         for column, is_needed in tests.items():
             place = self.table.columns.index(column)
@@ -208,9 +152,6 @@ class Reader:
                     seen -= {number for number in seen if number <= lowest}
         return self._needed
 
-    def _place(self, ours: str) -> int:
-        return self.table.columns.index(self.mapping[ours][0])
-
 
 def _is_set(value: Any) -> bool:
-    return value not in _UNSET
+    return value not in UNSET

@@ -89,7 +89,7 @@ def _describe(
 ) -> SourceInfo:
     info = SourceInfo(source.name, source.keys.kind, source.keys.action, source.after.total_seconds())
     with suppress(ConfigError):
-        info.database = describe(parse_url(source.url.removeprefix("db+"))) if isinstance(source.url, str) else None
+        info.database = describe(parse_url(source.plain_url))
     if state := states.get(source.name):
         info.taken, info.last_run_at, info.error = state.taken, to_datetime(state.last_at), state.error
         info.lag_seconds, info.warnings = max(now - (state.caught_up_at or state.first_at), 0) / SECOND, state.warnings
@@ -137,12 +137,11 @@ def _states(tx: Tx) -> dict[str, _State]:
 
 
 def _table_digest(source: SourceSettings) -> str | None:
-    if isinstance(source.url, str):
-        with suppress(ConfigError):
-            url = parse_url(source.url.removeprefix("db+"))
-            options = sorted((name, value) for name, value in url.query.items() if "pass" not in name)
-            place = url.username, url.host, url.port, url.database, options, source.keys.table or kind_of(source).table
-            return sha256(repr(place).encode()).hexdigest()[:32]
+    with suppress(ConfigError):
+        url = parse_url(source.plain_url)
+        options = sorted((name, value) for name, value in url.query.items() if "pass" not in name)
+        place = url.username, url.host, url.port, url.database, options, source.keys.table or kind_of(source).table
+        return sha256(repr(place).encode()).hexdigest()[:32]
     return None
 
 

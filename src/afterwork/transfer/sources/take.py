@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import islice
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from typing import TypeVar
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Sealed, Stamp, config_for, seal, store_locally
@@ -15,24 +16,32 @@ from afterwork.model.errors import SourceError
 from afterwork.model.ids import LOWEST_ID, TAIL, derived_ids, new_id, retimed
 from afterwork.model.instants import DAY, next_month, span
 from afterwork.model.ledger import Receipt
-from afterwork.model.matching import SOURCE_TAG, import_seed
-from afterwork.model.record import Record, encode_record
+from afterwork.model.matching import import_seed
+from afterwork.model.namesakes import old_id
+from afterwork.model.record import decode_record
 from afterwork.model.results import SourceResult
 from afterwork.model.segment import BATCH_BYTES
 from afterwork.model.text import counted
-from afterwork.store import journal, receipts
-from afterwork.store.foreign.table import HOUR
+from afterwork.store import finished, journal, receipts
+from afterwork.store.foreign.table import HOUR, Row
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
-from afterwork.transfer import earlier
-from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake, alias_of
+from afterwork.transfer import earlier, helpers
+from afterwork.transfer.helpers import Helpers
+from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake
 from afterwork.transfer.sources.backlog import Backlog, Listed
+from afterwork.transfer.sources.converting import Children, Converted
 from afterwork.transfer.sources.reader import Reader
 
 # How far back a job that does not say when it was made is looked for, since every pass has to.
 _LOOK_BACK = 30 * DAY
 
+_WORTH_HELPERS = 100_000  # rows; fewer are converted about as soon as they have started
+
+_T = TypeVar("_T")
 _Work = tuple[list[Listed], Earlier]
+_Convert = Callable[[tuple[list[Row], Children]], Converted]
+_Ready = list[tuple[Sealed, list[str]]]  # each segment, with the ids of its jobs
 
 
 class Take:
@@ -64,10 +73,17 @@ class Take:
             self._result.warnings += backlog.warnings
             undated = "created_at" not in reader.mapping and "finished_at" in reader.mapping
             also = [*reader.mapping["id"], *reader.mapping.get("task", ())] if undated or needed else []
-            with backlog.listed(backlog.hours if self._moves else backlog.open_hours, also) as pages:
+            # One batch is converted while the databases work on another. SQLite works in this process.
+            is_server = reader.database.dialect.concurrent_writers
+            count = helpers.available() if is_server and backlog.open_rows >= _WORTH_HELPERS else 0
+            lanes = count + 2 if is_server else 1
+            with (
+                Helpers(reader.converter(self._cutoff), count) as convert,
+                backlog.listed(backlog.hours if self._moves else backlog.open_hours, also) as pages,
+            ):
                 due = self._due(pages, needed)
                 work = self._with_earlier(due, backlog) if undated else ((batch, {}) for batch in _batches(due))
-                if not self._take_all(reader, work, should_stop, on_batch):
+                if not _in_lanes(lanes, partial(self._take, reader, convert), work, should_stop, on_batch):
                     return False
         if self._unproved:
             self._result.warnings.append(
@@ -77,25 +93,6 @@ class Take:
             )
         if refused := self._result.refused:
             raise SourceError(f"{counted(refused, 'row')} cannot be taken, such as that with {self._first_refusal}")
-        return True
-
-    def _take_all(
-        self, reader: Reader, work: Iterator[_Work], should_stop: Callable[[], bool], on_batch: Callable[[], object]
-    ) -> bool:
-        # With two threads, one batch is parsed while the databases work on another. SQLite works in this process.
-        lanes = 2 if reader.database.dialect.concurrent_writers else 1
-        under_way: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(lanes, "afterwork-source") as threads:
-            for batch, found in work:
-                if len(under_way) == lanes:
-                    under_way.popleft().result()
-                    on_batch()
-                if should_stop():
-                    return False
-                under_way.append(threads.submit(self._take, reader, batch, found))
-            for future in under_way:
-                future.result()
-                on_batch()
         return True
 
     def _with_earlier(self, due: Iterator[Listed], backlog: Backlog) -> Iterator[_Work]:
@@ -123,22 +120,20 @@ class Take:
         since = retimed(LOWEST_ID, max(backlog.instant(window[0].at) - _LOOK_BACK, 0))
         return earlier.unambiguous(earlier.find_earlier(self._context, wanted, since=since))
 
-    def _take(self, reader: Reader, batch: list[Listed], found: Earlier) -> None:
+    def _take(self, reader: Reader, convert: _Convert, batch: list[Listed], found: Earlier) -> None:
         result, database = self._result, self._context.db
         by_key = {one.key: one for one in batch}
         read, children = reader.read([*by_key])
-        rows, records, refused = reader.parse(read, children)
+        places, jobs, aliases, refused = convert((read, children))
         self._count(refused=len(refused))
         self._first_refusal = self._first_refusal or "".join(refused[:1])
-        if any((record.finished_at or 0) > self._cutoff + 1000 for record in records):  # it has just run again
-            due = [at for at, record in enumerate(records) if (record.finished_at or 0) <= self._cutoff + 1000]
-            rows, records = [rows[at] for at in due], [records[at] for at in due]
-        if not records:
+        if not jobs:
             return
+        rows = [*map(read.__getitem__, places)]
         listed = [*map(by_key.__getitem__, map(reader.table.key_of(), rows))]
         # Sealed before the lock is taken, since nearly every batch is all new.
-        ready = [] if result.dry_run or any(one.taken for one in batch) else self._seal(records)
-        store = partial(self._store, records=records, listed=listed, found=found, ready=ready)
+        ready = [] if result.dry_run or any(one.taken for one in batch) else self._seal(jobs)
+        store = partial(self._store, jobs=jobs, aliases=aliases, listed=listed, found=found, ready=ready)
         admitted = (database.read if result.dry_run else database.write)(store)
         database.dialect.make_way()
         counts = admitted.counts
@@ -148,7 +143,7 @@ class Take:
         with self._counting:
             self._unproved += len(admitted.unproved)
             for at in admitted.unproved:
-                self._first_unproved = self._first_unproved or records[at].tags[0].removeprefix(SOURCE_TAG)
+                self._first_unproved = self._first_unproved or old_id(decode_record(jobs[at][-1]))
         if self._moves:
             free = reader.free_to_go([row for at, row in enumerate(rows) if at not in admitted.unproved])
             delete = partial(reader.table.delete, rows=free, children=children)
@@ -161,10 +156,9 @@ class Take:
                 setattr(self._result, name, getattr(self._result, name) + count)
 
     def _store(
-        self, tx: Tx, records: list[Record], listed: list[Listed], found: Earlier, ready: list[tuple[Sealed, list[str]]]
+        self, tx: Tx, jobs: list[Row], aliases: list[str | None], listed: list[Listed], found: Earlier, ready: _Ready
     ) -> Admitted:
-        ids = [record.id for record in records]
-        aliases = {at: alias for at, alias in enumerate(map(alias_of, records)) if alias}
+        ids = [job[0] for job in jobs]
         taken = {at for at, one in enumerate(listed) if one.taken}
         doubtful = {*self._intake.doubtful(tx, ids, aliases, found), *taken}
         given = cache(partial(receipts.digests, tx))
@@ -173,12 +167,13 @@ class Take:
             for at in doubtful - taken
             if any(listed[at].digest in given(name, listed[at].at // HOUR) for name in self._other_tables)
         }
-        admitted = self._intake.admit(tx, {at: records[at] for at in doubtful}, found, taken, twins)
-        admitted.counts["new"] += len(records) - len(doubtful)
+        admitted = self._intake.admit(tx, {at: decode_record(jobs[at][-1]) for at in doubtful}, found, taken, twins)
+        admitted.counts["new"] += len(jobs) - len(doubtful)
         if self._result.dry_run:
             return admitted
-        if admitted.counts["new"] < len(records) or any(ids[at] != one for at, one in admitted.stored_as.items()):
-            ready = self._seal([one for at, one in enumerate(records) if at not in doubtful] + admitted.records)
+        if admitted.counts["new"] < len(jobs) or any(ids[at] != one for at, one in admitted.stored_as.items()):
+            new = [one for at, one in enumerate(jobs) if at not in doubtful]
+            ready = self._seal(new + finished.to_rows(admitted.records))
             ids = [admitted.stored_as.get(at, "") if at in doubtful else one for at, one in enumerate(ids)]
         for sealed, _ in ready:
             store_locally(tx, sealed)
@@ -188,14 +183,13 @@ class Take:
             )
         segment_of = {job_id: sealed.header.id for sealed, own in ready for job_id in own}
         proved = [(one, segment_of.get(ids[at])) for at, one in enumerate(listed) if at not in admitted.unproved]
-        receipts.add(tx, self._receipts(tx, proved))
+        receipts.add(tx, self._receipts(proved, partial(given, self._receipts_name)))
         return admitted
 
-    def _receipts(self, tx: Tx, rows: list[tuple[Listed, str | None]]) -> list[Receipt]:
+    def _receipts(self, rows: list[tuple[Listed, str | None]], given: Callable[[int], set[bytes]]) -> list[Receipt]:
         groups: dict[tuple[int, str | None], list[Listed]] = {}
-        # Another process may have taken the same rows just now.
-        given = cache(partial(receipts.digests, tx, self._receipts_name))
         for one, segment in rows:
+            # Another process may have taken the same rows just now.
             if not (one.taken or (segment is None and one.digest in given(one.at // HOUR))):
                 groups.setdefault((one.at // HOUR, segment), []).append(one)
         weight, digest, name = attrgetter("weight"), attrgetter("digest"), self._receipts_name
@@ -204,39 +198,57 @@ class Take:
             for (hour, segment), own in groups.items()
         ]
 
-    def _seal(self, records: list[Record]) -> list[tuple[Sealed, list[str]]]:
-        """Each segment, with the ids of its jobs."""
+    def _seal(self, jobs: list[Row]) -> _Ready:
         context, sealed = self._context, []
-        groups: dict[tuple[str, str, int], list[Record]] = {}
+        groups: dict[tuple[str, str, int], list[Row]] = {}
         month_end = None
-        for record in sorted(records, key=attrgetter("finished_at")):
-            if month_end is None or (record.finished_at or 0) >= month_end:
-                month_end = next_month(record.finished_at or 0)
-            groups.setdefault((record.queue, record.status, month_end), []).append(record)
+        for job in sorted(jobs, key=itemgetter(2)):
+            ended, queue, status = job[2:5]
+            if month_end is None or ended >= month_end:
+                month_end = next_month(ended)
+            groups.setdefault((queue, status, month_end), []).append(job)
         for (queue, status, _), group in groups.items():
             policy = context.policies.for_queue(queue)
-            for own, lines in _segments(group, policy.batch_size):
-                config = config_for(policy, context.archival)
-                sealed.append((seal(lines, queue, status, self._stamp, config), [record.id for record in own]))
+            config = config_for(policy, context.archival)
+            for own in _cut(group, policy.batch_size, lambda job: len(job[-1])):
+                lines = [job[-1] for job in own]
+                sealed.append((seal(lines, queue, status, self._stamp, config), [job[0] for job in own]))
         return sealed
 
 
+def _in_lanes(
+    lanes: int,
+    take: Callable[..., None],
+    work: Iterator[_Work],
+    should_stop: Callable[[], bool],
+    on_batch: Callable[[], object],
+) -> bool:
+    under_way: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(lanes, "afterwork-source") as threads:
+        for batch, found in work:
+            if len(under_way) == lanes:
+                under_way.popleft().result()
+                on_batch()
+            if should_stop():
+                return False
+            under_way.append(threads.submit(take, batch, found))
+        for future in under_way:
+            future.result()
+            on_batch()
+    return True
+
+
 def _batches(rows: Iterable[Listed]) -> Iterator[list[Listed]]:
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += row.size
-        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    return _cut(rows, BATCH_ROWS, attrgetter("size"))
 
 
-def _segments(records: list[Record], most: int) -> Iterator[tuple[list[Record], list[bytes]]]:
-    lines, start, size = [*map(encode_record, records)], 0, 0
-    for end, line in enumerate(lines, 1):
-        size += len(line)
-        if end - start == most or size >= BATCH_BYTES or end == len(lines):
-            yield records[start:end], lines[start:end]
-            start, size = end, 0
+def _cut(items: Iterable[_T], most: int, size_of: Callable[[_T], int]) -> Iterator[list[_T]]:
+    part, size = [], 0
+    for item in items:
+        part.append(item)
+        size += size_of(item)
+        if len(part) == most or size >= BATCH_BYTES:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
