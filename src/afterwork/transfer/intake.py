@@ -100,7 +100,7 @@ class Intake:
             else:
                 verdict = _judge_export(record, here, guard)
             if verdict == "new" and (record.id in here or record.id in erased.ids):
-                stored = replace(record, id=places[-1])
+                stored = replace(record, id=places[-1] if places[-2] in here else places[-2])
             elif verdict == "maybe present" and at in taken:
                 verdict = "present"
             admitted.counts[_COUNTED_AS.get(verdict, verdict)] += 1
@@ -209,13 +209,22 @@ def alias_in_export(record: Record) -> str | None:
 
 
 def _places(record: Record, earlier: Earlier) -> list[str]:
-    """Every id under which the job may be here. The last is for a run that cannot join the job of the first."""
+    """Every id under which the job may be here. The last two are for one that cannot join the job of the first."""
     if not _is_foreign(record):
         return [record.id]
-    # Anywhere in the hour of its finish, but on no whole second, as the others are.
-    mark = zlib.crc32(encode_record(record)) % (_HOUR // MILLISECOND) | 1
-    apart = retimed(record.id, max(record.finished_at or 0, 0) // _HOUR * _HOUR + mark * MILLISECOND)
-    return [record.id, *filter(None, (alias_of(record), earlier.get(record.id[TAIL]))), apart]
+    lasting = b"%d %b %b" % (record.created_at, record.queue.encode(), record.payload)
+    return [
+        record.id,
+        *filter(None, (alias_of(record), earlier.get(record.id[TAIL]))),
+        _set_apart(record.id, record.created_at, lasting),  # which its later runs give too
+        _set_apart(record.id, record.finished_at or 0, encode_record(record)),
+    ]
+
+
+def _set_apart(job_id: str, at: int, seed: bytes) -> str:
+    """Anywhere in that hour, but on no whole second, as the others are."""
+    mark = zlib.crc32(seed) % (_HOUR // MILLISECOND) | 1
+    return retimed(job_id, max(at, 0) // _HOUR * _HOUR + mark * MILLISECOND)
 
 
 def _has_run(old: Record, new: Record) -> bool:

@@ -115,3 +115,12 @@ def test_rows_of_two_tables_are_two_jobs_though_they_read_alike(table, reading):
     columns = COLUMNS | {"queue": "name"}
     app = reading(a=one | {"columns": columns}, b=other | {"columns": columns})
     assert ([result.taken for result in app.sources.run()], numbers(app)) == ([1, 1], [1, 1])
+
+
+@pytest.mark.parametrize("change", [{}, {"ended": at(9000)}], ids=["corrected", "retried"])
+def test_a_job_that_had_to_take_another_id_gains_what_its_row_says_later(table, reading, change):
+    one, other = table(1, 8.1, 8.3, 9.2), table(2, 8.5, 8.6, 9.7)
+    reading(a=one.source("copy"), b=other.source("copy")).sources.run()
+    other.sql("UPDATE old_jobs SET output = '5', ended = :ended", {"ended": at(9.7)} | change)
+    take(app := reading(b=other.source("move")))
+    assert ([job.result for job in app.jobs.find(where={"n": 2})], other.ids()) == ([5], [])
