@@ -162,3 +162,18 @@ def test_behind_pgbouncer_no_statement_outlives_its_enqueue(make_app, url, serve
         assert texts(app) == ["a", "b", "c", "first"]
     finally:
         bouncer.__exit__()
+
+
+@loops
+def test_a_reset_that_follows_the_servers_last_words_is_seen(make_app, url, other, no_thread, run):
+    task = warm_task(make_app(url))
+    other.execute(f"SELECT pg_terminate_backend(pid) {OURS}")
+    wait_until(lambda: not other.execute(f"SELECT 1 {OURS}").fetchall())
+
+    async def enqueue():
+        started = asyncio.ensure_future(task.aenqueue("lost"))
+        asyncio.get_running_loop().call_soon(time.sleep, 0.1)  # the loop is busy until the reset has come
+        await asyncio.wait_for(started, 20)
+
+    with pytest.raises(DatabaseUnavailable):
+        run(enqueue())

@@ -41,7 +41,7 @@ class PostgresInserter:
     def start(self, row: Sequence[Any], loop: AbstractEventLoop, finish: Finish) -> bool:
         exchange = _Exchange(loop, self._driver.pgconn.socket, partial(self._send, row), finish)
         try:
-            loop.add_reader(exchange.socket, exchange.step, Ready.R)
+            exchange.watch(Wait.R)
         except NotImplementedError:  # the usual loop of Windows
             return False
         exchange.step(None)
@@ -64,25 +64,36 @@ class _Exchange:
     """Callbacks drive it, not the caller's task, so it goes on to its end if that is cancelled."""
 
     def __init__(self, loop: AbstractEventLoop, socket: int, send: Callable[[], Any], finish: Finish) -> None:
-        self._loop, self.socket, self._send, self._finish = loop, socket, send, finish
+        self._loop, self._socket, self._send, self._finish = loop, socket, send, finish
         self._waits: Any = None
         self._is_writing = False
 
-    def step(self, ready: Ready | None) -> None:
+    def watch(self, wanted: int) -> None:
+        self._loop.add_reader(self._socket, self.step, Ready.R)
+        self._is_writing = wanted != Wait.R
         if self._is_writing:
-            self._loop.remove_writer(self.socket)
+            self._loop.add_writer(self._socket, self.step, Ready.W)
+
+    def step(self, ready: Ready | None) -> None:
         try:
             self._waits = self._waits or self._send()
-            self._is_writing = self._waits.send(ready) != Wait.R
-            if self._is_writing:
-                self._loop.add_writer(self.socket, self.step, Ready.W)
+            wanted = self._waits.send(ready)
+            if ready or wanted != Wait.R:
+                # Anew each time, because uvloop calls only once for a socket that was reset.
+                self._unwatch()
+                self.watch(wanted)
             return
         except StopIteration as stop:
             failure = _error_of(stop.value[0])
         except BaseException as error:
             failure = error
-        self._loop.remove_reader(self.socket)
+        self._unwatch()
         self._finish(failure)
+
+    def _unwatch(self) -> None:
+        self._loop.remove_reader(self._socket)
+        if self._is_writing:
+            self._loop.remove_writer(self._socket)
 
 
 @cache
