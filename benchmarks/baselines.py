@@ -36,6 +36,13 @@ def add_records(database, records):
             )
 
 
+def add_tags(database):
+    """Each order's customer as a tag, with the index that a table would get for searches by tag."""
+    tags = "ARRAY['customer:' || (payload #>> '{customer,id}')]"
+    database.execute(f"CREATE UNLOGGED TABLE tagged AS SELECT *, {tags} AS tags FROM jobs")
+    database.execute("CREATE INDEX tagged_tags ON tagged USING gin (tags); ANALYZE tagged")
+
+
 def load(database, payloads, archive_payload="jsonb"):
     create(database, archive_payload)
     for name in ("created_at", "started_at", "finished_at"):

@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 
@@ -59,6 +60,12 @@ def add_summaries(url, headers):
         return time.process_time() - started
 
 
+def settle(database):
+    """So that neither side is timed while the server still writes out what was loaded."""
+    database.execute("VACUUM ANALYZE")
+    database.execute("CHECKPOINT")
+
+
 @contextmanager
 def loaded(bench, jobs):
     """The same jobs, as our finished rows and as plain ones, and an empty file of settings."""
@@ -73,18 +80,15 @@ def loaded(bench, jobs):
         database.execute("ALTER TABLE jobs SET UNLOGGED")  # which is read no faster
         start = app.clock.micros() - DAY - jobs * _STEP
         shared_out(partial(add_batches, start=start), url, range(0, jobs, _BATCH))
-        database.execute("VACUUM ANALYZE")
+        settle(database)
         config = Path(folder, "afterwork.toml")
         config.touch()
         yield url, app, database, config
 
 
 def timed(work):
-    """The answer and the milliseconds. A first run that is slow has little warming up in it, and so stands."""
-    started = time.perf_counter()
-    answer = work()
-    first = time.perf_counter() - started
-    return answer, 1000 * (first if first > 1 else median_seconds(work, 3))
+    """The answer and the milliseconds. The first run warms the caches, and is not timed."""
+    return work(), 1000 * median_seconds(work, 3)
 
 
 @cache
@@ -93,13 +97,13 @@ def timed_query(database, query, values):
     return timed(lambda: database.execute(query, values or None).fetchall())
 
 
-def compare(database, work, ours, query, target=None, *values, size=len):
+def compare(database, work, ours, query, target=None, *values, size=len, beside="plain rows"):
     """Both must give as much."""
     (found, our_time), (rows, their_time) = timed(ours), timed_query(database, query, values)
     count = len(found) if size is len else found
     if not 0 < count == size(rows):
         raise ValueError(f"the two answers differ: {work}")
-    row(work.format(count), our_time, "plain rows", their_time, target, unit=" ms", lower_is_better=True)
+    row(work.format(count), our_time, beside, their_time, target, unit=" ms", lower_is_better=True)
 
 
 def counts(app, database, state, target):
@@ -130,6 +134,15 @@ def searches(app, database, order, state, target):
     compare(database, f"`where` on a nested item, {state}, {{:,}} found", ours, query, target, item)
 
 
+def tags(app, database, order):
+    customer = order["customer"]["id"]
+    ours, work = partial(app.jobs.list, tag=f"customer:{customer}"), "A rare tag, archived"
+    compare(database, work, ours, "SELECT * FROM jobs WHERE payload #>> '{customer,id}' = %s", 20, str(customer))
+    baselines.add_tags(database)
+    query = "SELECT * FROM tagged WHERE tags @> ARRAY[%s]"
+    compare(database, work, ours, query, None, f"customer:{customer}", beside="plain rows with a GIN index")
+
+
 def p95(url, config, function, *more):
     """The seconds and the peak megabytes of the whole command."""
     started = time.perf_counter()
@@ -153,9 +166,15 @@ def p95(url, config, function, *more):
 
 
 def bytes_added(database, jobs):
-    for name, column in (("Bloom filters of values", "value_bloom"), ("Tallies of tasks", "tasks"), ("Bodies", None)):
-        size = f"octet_length({column})" if column else "stored_bytes"
-        total = database.execute(f"SELECT sum({size}) FROM afterwork_segments").fetchone()[0]
+    sizes = {
+        "Bodies": "sum(stored_bytes)",
+        "Bloom filters of values": "sum(octet_length(value_bloom))",
+        "Bloom filters of tags": "sum(octet_length(tag_bloom))",
+        "Tallies of tasks": "sum(octet_length(tasks))",
+        "The plain rows' GIN index of tags": "max(pg_relation_size('tagged_tags'))",
+    }
+    for name, size in sizes.items():
+        total = database.execute(f"SELECT {size} FROM afterwork_segments").fetchone()[0]
         yield f"| {name} | {total / jobs:.1f} |"
 
 
@@ -164,7 +183,9 @@ def durations(bench, url, database, config, jobs, state, function="approx_quanti
     took, peak = sorted(p95(url, config, function) for _ in range(bench.rounds))[bench.rounds // 2]
     verdict = "" if jobs / took >= 400_000 else ", missed"
     row(f"p95 by task, `{function}`, {state}, jobs/s (400,000{verdict})", jobs / took, "plain rows", theirs)
-    tenth = p95(url, config, function, "--finished-after", f"{(DAY + jobs * _STEP // 10) // SECOND}s ago")[1]
+    [(last,)] = timed_query(database, "SELECT max(finished_at) FROM jobs", ())[0]
+    since = last - timedelta(microseconds=jobs * _STEP // 10)
+    tenth = p95(url, config, function, "--finished-after", since.isoformat())[1]
     row("Its peak memory", peak, "a tenth of the jobs", tenth, unit=" MB", lower_is_better=True)
 
 
@@ -180,13 +201,12 @@ def measure(bench):
         archiving = seconds(lambda: app.archive.run(policy=ArchivalPolicy(archive_after="0s")))
         summing = sum(shared_out(add_summaries, url, [*catalog.headers(app.context.db)]))
         app.archive.run_scheduled_pass()
-        database.execute("VACUUM ANALYZE")
+        settle(database)
         counts(app, database, "archived", 5)
         searches(app, database, order, "archived", 2)
-        tag, query = order["customer"]["id"], "SELECT * FROM jobs WHERE payload #>> '{customer,id}' = %s"
-        compare(database, "A rare tag, archived", partial(app.jobs.list, tag=f"customer:{tag}"), query, 20, str(tag))
         time_durations("archived")
         time_durations("archived", "quantile_cont")
+        tags(app, database, order)
         print("\n| Stored | Bytes for each job |\n|---|--:|", *bytes_added(database, jobs), sep="\n")
     print(f"\nArchiving took {archiving / jobs * 1e6:.1f} µs a job, summaries {summing / jobs * 1e6:.1f} µs of CPU.")
 
@@ -203,6 +223,6 @@ def measure_parquet(bench):
             subprocess.run(line, check=True, capture_output=True)
         if app.archive.stats().by_tier["cold"].jobs_archived != jobs:
             raise ValueError("not every job has reached Parquet")
-        database.execute("VACUUM ANALYZE")
+        settle(database)
         heading(f"SQL on {jobs:,} jobs in Parquet")
         durations(bench, url, database, config, jobs, "in Parquet")

@@ -4,7 +4,8 @@ import hashlib
 import re
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -126,6 +127,17 @@ def is_derived(job_id: str, seed: str) -> bool:
 def age_of(job_id: str) -> float:
     """Seconds since the id was made."""
     return time.time() + (_correction_ms - _milliseconds(job_id)) / 1000
+
+
+def hour_spans(items: Sequence[Any], id_of_item: Callable[[Any], str] = str) -> Iterator[tuple[str, int, int]]:
+    """For things in the order of their ids: the lowest id of each hour that has some, and where those start and end."""
+    start = 0
+    while start < len(items):
+        low, high = hour_range(id_of_item(items[start]))
+        is_last = id_of_item(items[-1]) <= high
+        end = len(items) if is_last else bisect_right(items, high, start, key=id_of_item)
+        yield low, start, end
+        start = end
 
 
 def hour_range(job_id: str) -> tuple[str, str]:

@@ -4,6 +4,7 @@ They must allow for every spelling, since release 0.1.0 stored a msgspec.Raw as 
 """
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from afterwork.model.error_groups import REDACTED
 from afterwork.model.filter import Filter
 from afterwork.model.matching import SOURCE_TAG, plain_number
+from afterwork.model.record import Record
 from afterwork.model.reprs import CUT_END, misread
 
 # An imported record that has one of these may match by what it does not spell out.
@@ -18,9 +20,14 @@ IMPORTED = b'"tags":["%b' % SOURCE_TAG.encode()
 # A database stops at each byte with which a needle begins, and quotes are everywhere.
 IMPORTED_ROUGHLY = b'["%b' % SOURCE_TAG.encode()
 UNREAD_MARKS = (b'"payload":"', b'"args":"', CUT_END)
+# Text has other spellings only by these.
+ESCAPES = (b"\\u", b"\\/")
 
+_BACKSLASH = ord("\\")  # as a number it is found twice as fast
 _MOST_LITERALS = 500  # SQLite nests a condition for each, up to 1,000
 _TELLING_DIGITS = 4
+_FEW_PLACES = 32
+_UNREAD_PATTERNS = {re.compile(re.escape(mark)): mark for mark in UNREAD_MARKS}
 _END = rb'[",\]}\s]'
 
 
@@ -31,6 +38,15 @@ class Needles(NamedTuple):
     literals: dict[bytes, tuple[bytes, ...]]
     patterns: dict[re.Pattern[bytes], bytes]  # it also has one of these, which are stricter, each with how it starts
     in_payload: bool
+
+    def lines_in(self, body: bytes) -> set[bytes]:
+        """The lines of which `may_be_in` is true, and perhaps a few more."""
+        unread = _UNREAD_PATTERNS if self.in_payload and body.rfind(IMPORTED) >= 0 else {}
+        by_start: dict[bytes, list[re.Pattern[bytes]]] = {}
+        for pattern, start in (self.patterns | unread).items():
+            by_start.setdefault(start, []).append(pattern)
+        places = [at for start, patterns in by_start.items() for at in _places(body, start, patterns)]
+        return {body[body.rfind(b"\n", 0, at) + 1 : body.index(b"\n", at)] for at in places}
 
     def may_be_in(self, line: bytes) -> bool:
         for pattern, start in self.patterns.items():
@@ -48,12 +64,36 @@ def needles_for(wanted: Filter) -> list[Needles]:
     return [one for _, one in sorted(found, key=lambda pair: -pair[0]) if _size(one) <= _MOST_LITERALS]
 
 
+def _places(body: bytes, start: bytes, patterns: list[re.Pattern[bytes]]) -> Iterator[int]:
+    """A place in each line that has one of the patterns, all of which begin with `start`."""
+    # `rfind` is up to three times as fast as `find` or a pattern, but each place that it gives costs a step here.
+    end = len(body)
+    for _ in range(_FEW_PLACES):
+        if (at := body.rfind(start, 0, end)) < 0:
+            return
+        if any(pattern.match(body, at) for pattern in patterns):
+            yield at
+        end = at + len(start) - 1
+    for pattern in patterns:
+        at = 0
+        while found := pattern.search(body, at):
+            yield found.start()
+            at = body.index(b"\n", found.start())
+
+
 def _size(needles: Needles) -> int:
     return len(needles.literals) + sum(map(len, needles.literals.values()))
 
 
 def may_be_unread(data: bytes) -> bool:
     return IMPORTED in data and any(mark in data for mark in UNREAD_MARKS)
+
+
+def is_literal(record: Record, line: bytes) -> bool:
+    """Whether the line surely spells out every text of its payload, so that a search need look only for that."""
+    if _BACKSLASH in line and (ESCAPES[0] in line or ESCAPES[1] in line):
+        return False
+    return not (record.tags and record.tags[0].startswith(SOURCE_TAG))
 
 
 def as_json(text: str) -> bytes:
@@ -66,8 +106,7 @@ def _exactly(text: str) -> Needles:
 
 
 def _in_any_spelling(texts: tuple[str, ...]) -> Needles:
-    # Text has other spellings only by these escapes.
-    literals = [b"\\u", *([b"\\/"] if any("/" in text for text in texts) else [])]
+    literals = [*(ESCAPES if any("/" in text for text in texts) else ESCAPES[:1])]
     patterns = {re.compile(re.escape(escape)): b"\\" for escape in literals}
     halves: list[tuple[bytes, list[bytes]]] = []
     for text in dict.fromkeys([*texts, *map(misread, texts)]):

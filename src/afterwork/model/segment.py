@@ -1,12 +1,11 @@
 """The catalog's entries: segment headers, and the locators that find a job's segment."""
 
-from bisect import bisect_right
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from afterwork.model.errors import UnsupportedFormat
-from afterwork.model.ids import hour_range, id_fingerprints
+from afterwork.model.ids import hour_spans, id_fingerprints
 from afterwork.model.instants import to_datetime
 from afterwork.model.job import Archived
 from afterwork.model.record import Record
@@ -107,10 +106,5 @@ class Probes(NamedTuple):
 
 
 def locators_for(segment_id: str, sorted_ids: list[str]) -> list[Locator]:
-    locators, start = [], 0
-    while start < len(sorted_ids):
-        end = bisect_right(sorted_ids, hour_range(sorted_ids[start])[1], start)
-        ids = sorted_ids[start:end]
-        locators.append(Locator(ids[0], ids[-1], segment_id, id_fingerprints(ids)))
-        start = end
-    return locators
+    hours = [sorted_ids[start:end] for _, start, end in hour_spans(sorted_ids)]
+    return [Locator(ids[0], ids[-1], segment_id, id_fingerprints(ids)) for ids in hours]

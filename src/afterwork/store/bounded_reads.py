@@ -1,6 +1,9 @@
 """Reads rows of records in batches that are bounded by bytes as well as by count."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import ColumnElement, Index, String, Table, bindparam, case, cast, column, func, select
@@ -19,18 +22,22 @@ def select_bounded(table: Table, key: Any) -> Any:
     return select(key, case((~large, table.c.record)), case((large, cast(table.c.id, String))), case((large, size)))
 
 
-def read_bounded(session: Session, among: Any, table: Table, rows: Sequence[Any]) -> list[tuple[Any, bytes]]:
+def read_records(session: Session, among: Any, table: Table, rows: Sequence[Any]) -> list[bytes]:
     """Cuts the rows of `select_bounded` off at BATCH_BYTES, and fetches the large records that remain."""
-    total = 0
-    for position, (_, record, _, size) in enumerate(rows, 1):
-        total += size or len(record)
-        if total >= BATCH_BYTES:
-            rows = rows[:position]
-            break
-    large = {}
-    if ids := [row[2] for row in rows if row[3]]:
-        large = dict(session.rows(select(table.c.id, table.c.record).where(among(table.c.id, ids))))
-    return [(key, record or large[job_id]) for key, record, job_id, _ in rows]
+    records = [*map(itemgetter(1), rows)]
+    sizes = map(len, records) if all(records) else (row[3] or len(row[1]) for row in rows)
+    del records[bisect_left([*accumulate(sizes)], BATCH_BYTES) + 1 :]
+    if all(records):
+        return records
+    rows = rows[: len(records)]
+    ids = [row[2] for row in rows if row[3]]
+    large = dict(session.rows(select(table.c.id, table.c.record).where(among(table.c.id, ids))))
+    return [record or large[job_id] for _, record, job_id, _ in rows]
+
+
+def read_bounded(session: Session, among: Any, table: Table, rows: Sequence[Any]) -> list[tuple[Any, bytes]]:
+    """Like `read_records`, each with its key."""
+    return [*zip(map(itemgetter(0), rows), read_records(session, among, table, rows), strict=False)]
 
 
 def bounded_addresses(index: Index, where: ColumnElement[bool], address: ColumnElement[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import ColumnElement, bindparam, case, delete, func, select, update
 
-from afterwork.model.ids import LOWEST_ID
+from afterwork.model.ids import LOWEST_ID, hour_range
 from afterwork.model.job import LOCAL
 from afterwork.model.ledger import new_salt
 from afterwork.model.schedule import is_schedules
@@ -36,6 +36,11 @@ class Totals(NamedTuple):
     stored_bytes: int
     oldest_archived: int
     newest_archived: int
+
+
+def overlapping(low_id: str, high_id: str) -> ColumnElement[bool]:
+    """The locators that reach into a range of ids. None leaves its hour, so the index finds them in a short stretch."""
+    return locators.c.low_id.between(hour_range(low_id)[0], high_id) & (locators.c.high_id >= low_id)
 
 
 def to_segment(row: Sequence[Any]) -> Segment:

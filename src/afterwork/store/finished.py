@@ -7,13 +7,14 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, and_, bindparam, func, select
 
 from afterwork.model.job import FINAL_STATUSES
+from afterwork.model.needles import is_literal
 from afterwork.model.record import Record, encode_record
 from afterwork.store.dialects.base import Dialect, Take
 from afterwork.store.tables import finished, finished_by_age
 from afterwork.store.transaction import Tx
 
 Row = tuple[Any, ...]
-_COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "record")
+_COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "literal", "record")
 
 
 def add(tx: Tx, records: Iterable[Record]) -> None:
@@ -21,7 +22,12 @@ def add(tx: Tx, records: Iterable[Record]) -> None:
 
 
 def to_rows(records: Iterable[Record]) -> list[Row]:
-    return [(r.id, r.created_at, r.finished_at, r.queue, r.status, r.task, r.key_id, encode_record(r)) for r in records]
+    rows: list[Row] = []
+    for r in records:
+        line = encode_record(r)
+        literal = 1 if is_literal(r, line) else None
+        rows.append((r.id, r.created_at, r.finished_at, r.queue, r.status, r.task, r.key_id, literal, line))
+    return rows
 
 
 def add_rows(tx: Tx, rows: list[Row]) -> None:

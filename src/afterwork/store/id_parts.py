@@ -32,8 +32,8 @@ def rows_between(tx: Tx, low: str, high: str, needle: bytes, *, most_read: int, 
 
 
 def segments_between(tx: Tx, low: str, high: str, limit: int) -> list[Segment]:
-    overlap = locators.c.low_id.between(hour_range(low)[0], high), locators.c.high_id >= low
-    return catalog.by_ids(tx, tx.column(select(locators.c.segment_id).where(*overlap).distinct().limit(limit)))
+    query = select(locators.c.segment_id).where(catalog.overlapping(low, high)).distinct()
+    return catalog.by_ids(tx, tx.column(query.limit(limit)))
 
 
 def seemingly_kept(tx: Tx, ids: Sequence[str]) -> set[str]:
@@ -41,9 +41,9 @@ def seemingly_kept(tx: Tx, ids: Sequence[str]) -> set[str]:
     kept = set(tx.column(select(finished.c.id).where(tx.among(finished.c.id, ids)))) if ids else set()
     listed = select(locators.c.low_id, locators.c.high_id, locators.c.fingerprints, segments.c.removed)
     listed = listed.join(segments, segments.c.id == locators.c.segment_id)
-    for (hour_start, _), group in groupby(sorted(set(ids) - kept), hour_range):
+    for _, group in groupby(sorted(set(ids) - kept), hour_range):
         hour = list(group)
-        near = listed.where(locators.c.low_id.between(hour_start, hour[-1]), locators.c.high_id >= hour[0])
+        near = listed.where(catalog.overlapping(hour[0], hour[-1]))
         for low, high, fingerprints, removed in tx.rows(near):
             if within := hour[bisect_left(hour, low) : bisect_right(hour, high)]:
                 marks = split_fingerprints(fingerprints)

@@ -24,12 +24,12 @@ from sqlalchemy import (
 from afterwork.model.filter import Filter
 from afterwork.model.ids import hour_range, id_fingerprints, lowest_id_after
 from afterwork.model.job import Status
-from afterwork.model.needles import IMPORTED_ROUGHLY, UNREAD_MARKS, Needles, needles_for
+from afterwork.model.needles import ESCAPES, IMPORTED_ROUGHLY, UNREAD_MARKS, Needles, needles_for
 from afterwork.model.record import Record, decode_record, id_of_line, may_be_encrypted
 from afterwork.model.schedule import SCHEDULES_QUEUE, is_schedules
 from afterwork.model.segment import Probe, Probes, Segment
 from afterwork.store import attempted, catalog
-from afterwork.store.bounded_reads import is_cut_short, read_bounded, select_bounded
+from afterwork.store.bounded_reads import is_cut_short, read_records, select_bounded
 from afterwork.store.finished import is_redacted, queues
 from afterwork.store.tables import State, erased, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
@@ -100,7 +100,7 @@ def read_page(
             # Straight from the driver, a row costs half as much, but the statement is compiled each time.
             direct = in_bulk and table is finished
             found = tx.dialect.fetch(tx, tx.dialect.compile(query), {}) if direct else tx.rows(query)
-            lines = [line for _, line in read_bounded(tx, tx.among, table, found)]
+            lines = read_records(tx, tx.among, table, found)
             if len(lines) == row_limit or is_cut_short(lines):
                 edge = id_of_line(lines[-1])
             for one in in_payload:  # parsing a payload takes ten times as long
@@ -110,12 +110,6 @@ def read_page(
             else:
                 rows += _decode(tx, table, lines)
     return Page(rows, pieces, edge, unparsed)
-
-
-def columns_decide(wanted: Filter) -> bool:
-    """Whether the filter asks only about what is a column of the tables of jobs."""
-    times = ("created_after", "created_before", "finished_after", "finished_before")
-    return replace(wanted, **dict.fromkeys(("queue", "task", "archived", *times)), status=()).is_empty
 
 
 def rows_by_id(tx: Tx, ids: Sequence[str]) -> list[tuple[Record, bytes]]:
@@ -129,13 +123,10 @@ def rows_by_id(tx: Tx, ids: Sequence[str]) -> list[tuple[Record, bytes]]:
 def segments_by_id(tx: Tx, ids: Sequence[str]) -> list[Segment]:
     """The segments that may hold any of these jobs."""
     candidates = set()
-    for (hour_start, _), group in groupby(sorted(ids), hour_range):
+    for _, group in groupby(sorted(ids), hour_range):
         members = list(group)
-        query = select(locators.c.segment_id, locators.c.fingerprints).where(
-            locators.c.low_id.between(hour_start, members[-1]), locators.c.high_id >= members[0]
-        )
         marks = [id_fingerprints([job_id]) for job_id in members]
-        for segment_id, fingerprints in tx.rows(query):
+        for segment_id, fingerprints in fingerprints_between(tx, members[0], members[-1]):
             if any(mark in fingerprints for mark in marks):
                 candidates.add(segment_id)
     return catalog.by_ids(tx, candidates)
@@ -148,8 +139,9 @@ def may_match(tx: Tx, wanted: Filter, probes: Probes, segment_ids: Iterable[str]
 
 
 def fingerprints_between(tx: Tx, low_id: str, high_id: str) -> list[tuple[str, bytes]]:
-    overlap = locators.c.low_id.between(hour_range(low_id)[0], high_id), locators.c.high_id >= low_id
-    return list(tx.rows(select(locators.c.segment_id, locators.c.fingerprints).where(*overlap)))
+    return list(
+        tx.rows(select(locators.c.segment_id, locators.c.fingerprints).where(catalog.overlapping(low_id, high_id)))
+    )
 
 
 def erased_among(tx: Tx, ids: Sequence[str]) -> set[str]:
@@ -172,12 +164,11 @@ def _pieces(
     if descending:
         ahead = tx.rows(query.where(low < cursor).order_by(low.desc()).limit(limit))
         edge = ahead[-1].low_id if len(ahead) == limit else None
-        # A locator never leaves its hour, so those that reach across an id are found in a short range.
-        across = tx.rows(query.where(low.between(hour_range(edge)[0], edge), high >= edge)) if edge else []
+        across = tx.rows(query.where(catalog.overlapping(edge, edge))) if edge else []
     else:
         ahead = tx.rows(query.where(low > cursor).order_by(low).limit(limit))
         edge = ahead[-1].low_id if len(ahead) == limit else None
-        across = tx.rows(query.where(low.between(hour_range(cursor)[0], cursor), high > cursor))
+        across = tx.rows(query.where(catalog.overlapping(cursor, cursor), high > cursor))
         across = [*across, *tx.rows(query.where(low == edge))] if edge else across
     found = {tuple(row) for row in (*ahead, *across)}
     if not found:
@@ -192,7 +183,7 @@ def _queue_conditions(queue: Any, wanted: Filter, with_schedules: bool) -> list[
     return [] if with_schedules else [~is_schedules(queue)]
 
 
-def _time_conditions(low: Any, high: Any, after: int | None, before: int | None) -> list[ColumnElement[bool]]:
+def time_conditions(low: Any, high: Any, after: int | None, before: int | None) -> list[ColumnElement[bool]]:
     return ([] if after is None else [high >= after]) + ([] if before is None else [low < before])
 
 
@@ -201,8 +192,8 @@ def segment_conditions(tx: Tx, wanted: Filter, probes: Probes, with_schedules: b
     return [
         *_queue_conditions(column.queue, wanted, with_schedules),
         *([column.status.in_(wanted.status)] if wanted.status else []),
-        *_time_conditions(column.created_min, column.created_max, wanted.created_after, wanted.created_before),
-        *_time_conditions(column.finished_min, column.finished_max, wanted.finished_after, wanted.finished_before),
+        *time_conditions(column.created_min, column.created_max, wanted.created_after, wanted.created_before),
+        *time_conditions(column.finished_min, column.finished_max, wanted.finished_after, wanted.finished_before),
         _passes(tx, column.tag_bloom, probes.tags),
         *[
             or_(catalog.LACKS_VALUE_BLOOM, *[_passes(tx, column.value_bloom, one) for one in group])
@@ -237,14 +228,22 @@ def _way_in(tx: Tx, table: Table, wanted: Filter) -> tuple[bool, list[ColumnElem
     return (True, []) if tx.rows(query.where(*named).limit(1).offset(_FEW_ROWS)) else (False, named)
 
 
-def _may_hold(tx: Tx, record: Any, needles: Needles) -> ColumnElement[bool]:
+def _may_hold(tx: Tx, table: Table, needles: Needles) -> ColumnElement[bool]:
+    record = table.c.record
     contains = tx.dialect.payload_contains if needles.in_payload else tx.dialect.contains
 
     def has(literal: bytes, forms: Sequence[bytes]) -> ColumnElement[bool]:
         return and_(contains(record, literal), or_(*[contains(record, one) for one in forms]) if forms else true())
 
-    unread = [has(IMPORTED_ROUGHLY, UNREAD_MARKS)] if needles.in_payload else []
-    return or_(*starmap(has, needles.literals.items()), *unread)
+    if not needles.in_payload:
+        return or_(*starmap(has, needles.literals.items()))
+    escapes = [contains(record, one) for one in ESCAPES if one in needles.literals]
+    otherwise = or_(*escapes, has(IMPORTED_ROUGHLY, UNREAD_MARKS))
+    return or_(
+        *[has(one, forms) for one, forms in needles.literals.items() if one not in ESCAPES],
+        # Each is one more scan of the record, which few records need.
+        and_(finished.c.literal.is_(None), otherwise) if table is finished else otherwise,
+    )
 
 
 def row_conditions(
@@ -255,14 +254,14 @@ def row_conditions(
     leading = tx.dialect.unindexed(leading) if by_id else leading
     where = _queue_conditions(leading if table is finished else column.queue, wanted, with_schedules)
     where += [column.task == wanted.task] if wanted.task else []
-    where += _time_conditions(column.created_at, column.created_at, wanted.created_after, wanted.created_before)
+    where += time_conditions(column.created_at, column.created_at, wanted.created_after, wanted.created_before)
     where += [column.id >= lowest_id_after(one) for one in (wanted.batch, wanted.parent, wanted.depends_on) if one]
     needles = needles_for(replace(wanted, task=None))
-    where += [or_(column.key_id.is_not(None), _may_hold(tx, column.record, one)) for one in needles]
+    where += [or_(column.key_id.is_not(None), _may_hold(tx, table, one)) for one in needles]
     if table is finished:
         final = [status for status in wanted.status if Status(status).is_final]
         where += [column.status.in_(final) if final else false()] if wanted.status else []
-        return where + _time_conditions(
+        return where + time_conditions(
             column.finished_at, column.finished_at, wanted.finished_after, wanted.finished_before
         )
     if wanted.finished_after is not None or wanted.finished_before is not None:

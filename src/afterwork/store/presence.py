@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import or_, select
 
-from afterwork.model.ids import FINGERPRINT_SIZE, hour_range, split_fingerprints
+from afterwork.model.ids import FINGERPRINT_SIZE, split_fingerprints
+from afterwork.store.catalog import overlapping
 from afterwork.store.tables import erased, erased_times, finished, jobs, locators, segments
 from afterwork.store.transaction import Tx
 
@@ -22,13 +23,13 @@ def maybe_known(tx: Tx, ids: Sequence[str]) -> set[str]:
         if tx.rows(query.order_by(table.c.id).limit(1).offset(len(wanted) // 2)):
             query = select(table.c.id).where(tx.among(table.c.id, wanted))
         known.update(set(tx.column(query)).intersection(wanted))
-    near = locators.c.low_id.between(hour_range(wanted[0])[0], wanted[-1]), locators.c.high_id >= wanted[0]
-    ranges = tx.rows(select(locators.c.segment_id, locators.c.low_id, locators.c.high_id).where(*near))
+    near = overlapping(wanted[0], wanted[-1])
+    ranges = tx.rows(select(locators.c.segment_id, locators.c.low_id, locators.c.high_id).where(near))
     around = {name for name, low, high in ranges if bisect_left(wanted, low) < bisect_right(wanted, high)}
     query = select(locators.c.low_id, locators.c.high_id, locators.c.fingerprints)
     marks = [bytes.fromhex(job_id[-2 * FINGERPRINT_SIZE :]) for job_id in wanted] if around else []
     for low, high, fingerprints in (
-        tx.rows(query.where(tx.among(locators.c.segment_id, around), *near)) if around else ()
+        tx.rows(query.where(tx.among(locators.c.segment_id, around), near)) if around else ()
     ):
         start, end = bisect_left(wanted, low), bisect_right(wanted, high)
         if start < end and (shared := split_fingerprints(fingerprints).intersection(marks[start:end])):

@@ -122,6 +122,7 @@ finished = _table(
     *_columns(created_at=BigInteger, finished_at=BigInteger, queue=QUEUE, status=WORD, task=NAME),
     *_columns(nullable=True, key_id=WORD),
     *_columns(record=BYTES),
+    *_columns(nullable=True, literal=SmallInteger),
 )
 finished_by_age = Index("afterwork_finished_age", finished.c.queue, finished.c.status, finished.c.finished_at)
 

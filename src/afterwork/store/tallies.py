@@ -7,11 +7,12 @@ from sqlalchemy import ColumnElement, String, and_, cast, func, select
 
 from afterwork.model.filter import Filter
 from afterwork.model.ids import LOWEST_ID
-from afterwork.model.job import Status
+from afterwork.model.job import FINAL_STATUSES, Status
+from afterwork.model.schedule import is_schedules
 from afterwork.model.segment import Probes, Segment
 from afterwork.model.tally import TOO_MANY_TASKS, Tally
 from afterwork.store import catalog
-from afterwork.store.lookup import in_every_queue, row_conditions, segment_conditions
+from afterwork.store.lookup import in_every_queue, row_conditions, segment_conditions, time_conditions
 from afterwork.store.tables import State, finished, finished_by_age, jobs, segments
 from afterwork.store.transaction import Tx
 
@@ -23,17 +24,32 @@ def count_rows(tx: Tx, wanted: Filter) -> int:
     return sum(int(tx.scalar(query)) for query in counts)
 
 
-def of_rows(tx: Tx, wanted: Filter) -> Iterator[tuple[str, str, str, Tally]]:
-    groups = _grouped(tx, finished, wanted, finished.c.status, finished.c.finished_at).subquery()
+def of_rows(tx: Tx, wanted: Filter, by: str) -> Iterator[tuple[str, Tally]]:
+    """A key may come more than once."""
+    yield from _of_finished(tx, wanted, by)
+    key = jobs.c["state" if by == "status" else by]
+    query = select(key, *_sums(jobs.c.created_at), func.max(cast(jobs.c.id, String))).group_by(key)
+    for value, *one in tx.rows(query.where(*_rows(tx, jobs, wanted))):
+        status = Status.RUNNING if value == State.CLAIMED else Status.PENDING
+        yield status.value if by == "status" else value, tuple(one)
+
+
+def _of_finished(tx: Tx, wanted: Filter, by: str) -> Iterator[tuple[str, Tally]]:
+    # Each further column of the key, or condition, adds a twentieth to the time. So schedules are dropped afterwards.
+    key = [finished.c[name] for name in dict.fromkeys((by, "queue"))]
+    where = _rows(tx, finished, wanted, with_schedules=wanted.queue is None)
+    groups = select(*key, *_sums(finished.c.finished_at)).where(*where).group_by(*key).subquery()
     # Looked up afterwards, because PostgreSQL has no max() of ids, and turning each into text would double the time.
-    same = [finished.c[name] == groups.c[name] for name in ("queue", "status", "task")]
-    example = select(func.max(cast(finished.c.id, String))).where(*same, finished.c.finished_at == groups.c.latest)
-    query = select(groups, tx.dialect.using(example, finished_by_age).scalar_subquery())
-    for queue, status, task, *one in tx.rows(query):
-        yield queue, status, task, tuple(one)
-    query = _grouped(tx, jobs, wanted, jobs.c.state, jobs.c.created_at).add_columns(func.max(cast(jobs.c.id, String)))
-    for queue, state, task, *one in tx.rows(query):
-        yield queue, (Status.RUNNING if state == State.CLAIMED else Status.PENDING).value, task, tuple(one)
+    same = [*(column == groups.c[column.name] for column in key), finished.c.finished_at == groups.c.latest]
+    same += time_conditions(finished.c.created_at, finished.c.created_at, wanted.created_after, wanted.created_before)
+    same += [finished.c.task == wanted.task] if wanted.task else []
+    example = tx.dialect.using(select(func.max(cast(finished.c.id, String))).where(*same), finished_by_age)
+    examples = [
+        example.where(finished.c.status == str(one)).scalar_subquery() for one in wanted.status or FINAL_STATUSES
+    ]
+    for row in tx.rows(select(groups, *examples)):
+        if not is_schedules(row.queue) or wanted.queue:
+            yield row[0], (row.jobs, row.earliest, row.latest, max(filter(None, row[-len(examples) :])))
 
 
 def of_segments(tx: Tx, wanted: Filter) -> Iterator[tuple[str, str, str]]:
@@ -52,14 +68,12 @@ def unsummed_segments(tx: Tx, wanted: Filter, limit: int) -> list[Segment]:
     return [*map(catalog.to_segment, tx.rows(query))]
 
 
-def _grouped(tx: Tx, table: Any, wanted: Filter, status: Any, at: Any) -> Any:
-    key = table.c.queue, status, table.c.task
-    query = select(*key, func.count().label("jobs"), func.min(at).label("earliest"), func.max(at).label("latest"))
-    return query.where(*_rows(tx, table, wanted)).group_by(*key)
+def _sums(at: Any) -> list[Any]:
+    return [func.count().label("jobs"), func.min(at).label("earliest"), func.max(at).label("latest")]
 
 
-def _rows(tx: Tx, table: Any, wanted: Filter) -> list[ColumnElement[bool]]:
-    return in_every_queue(tx, table, wanted) + row_conditions(tx, table, wanted, with_schedules=False, by_id=False)
+def _rows(tx: Tx, table: Any, wanted: Filter, with_schedules: bool = False) -> list[ColumnElement[bool]]:
+    return in_every_queue(tx, table, wanted) + row_conditions(tx, table, wanted, with_schedules, by_id=False)
 
 
 def _segments(tx: Tx, wanted: Filter) -> list[ColumnElement[bool]]:

@@ -147,6 +147,25 @@ def test_no_shortcut_hides_a_match():
     assert matches > 1000
 
 
+def test_a_body_gives_every_line_that_may_match_however_common_the_needle():
+    pick = random.Random(3)
+    lines = [encode_record(Record(new_id(), "q", "t", "dead", 0, Raw(spell(pick)))) for _ in range(200)]
+    body = b"\n".join([*lines, b""])
+    for where in [some_where(pick) for _ in range(60)]:
+        for needles in needles_for(parse_filter(where=where)):
+            assert needles.lines_in(body) == set(filter(needles.may_be_in, lines)), where
+
+
+def test_only_rows_that_may_spell_a_value_otherwise_are_searched_for_that(app):
+    spellings = [b'"a/b"', b'"a\\/b"', b'"\\u0061/b"', b'"a\\nb"']
+    job_ids = add_finished(app, 4, payload=lambda n: Raw(b'{"path":%b}' % spellings[n]))
+    assert sql(app, "SELECT literal FROM afterwork_finished ORDER BY id") == [(1,), (None,), (None,), (1,)]
+    # First as in the rows of version 1, and then falsely, which shows that the mark saves the search.
+    for mark, found in (("literal", 3), ("NULL", 3), ("1", 1)):
+        sql(app, f"UPDATE afterwork_finished SET literal = {mark}")
+        assert ids(app.jobs.find(where={"path": "a/b"})) == job_ids[:found]
+
+
 def lets_through(bits, where):
     [group] = bloom.probes_for(parse_filter(where=where)).values
     return any(all(bits[at % len(bits)] in passing for at, passing in one) for one in group)

@@ -16,7 +16,7 @@ from afterwork.archive.tiers import Tiers
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY
 from afterwork.model.keyring import new_key
-from afterwork.store import catalog
+from afterwork.store import catalog, lookup
 from afterwork.web import create_app
 from support import AT_ONCE, add_finished, command, files_in, folder_url, ids, passes, spread_over_tiers, sql, tiers_to
 
@@ -128,6 +128,14 @@ def test_nothing_is_read_before_it_is_needed_nor_any_other_column(tiered, monkey
     asked.clear()
     assert rows(app.jobs.sql("SELECT count(number) FROM attempts WHERE queue = 'default'")) == [(6,)]
     assert {*map(tuple, asked)} == {("id", "queue", "attempts.list.element.number")}
+
+
+def test_few_large_rows_are_fetched_in_vain(sqlite_app, monkeypatch):
+    job_ids = add_finished(sqlite_app, 6000, payload={"text": "x" * 3000})
+    fetched, read = [], lookup.read_records
+    monkeypatch.setattr(lookup, "read_records", lambda *call: fetched.append(len(call[-1])) or read(*call))
+    assert sorted(rows(sqlite_app.jobs.to_arrow(["id"]))) == [(one,) for one in job_ids]
+    assert sum(fetched) - fetched[0] < 5000
 
 
 def test_a_reader_that_stops_early_opens_few_segments(sqlite_app, monkeypatch):

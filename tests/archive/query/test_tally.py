@@ -56,6 +56,13 @@ def test_counts_and_groups_agree_with_a_list_in_every_tier(make_app, url, monkey
     assert assert_as_listed(app, task="none") == 0
 
 
+def test_the_example_of_a_group_meets_the_filter(app):
+    now = app.clock.micros()
+    job_ids = add_finished(app, 2, created_at=lambda n: now - 2000 + n, finished_at=now)
+    [group] = app.jobs.group("task", created_before=app.jobs.get(job_ids[1]).created_at)
+    assert (group.count, str(group.example_id)) == (1, job_ids[0])
+
+
 def test_what_version_1_stored_is_counted_alike_before_and_after_a_pass(released):
     app, _ = released()
     app.migrate()

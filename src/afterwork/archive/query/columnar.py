@@ -18,12 +18,11 @@ from msgspec.structs import replace
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format import arrow
 from afterwork.archive.format.bloom import probes_for
-from afterwork.archive.query.scan import ReadAhead
-from afterwork.archive.query.search import Search, in_batches
+from afterwork.archive.query.scan import Moved, ReadAhead
+from afterwork.archive.query.search import BATCH_JOBS, Search, in_batches, takes_a_search
 from afterwork.archive.tiers.parquet import ParquetTier
-from afterwork.model.errors import SegmentMissing
 from afterwork.model.filter import Filter
-from afterwork.model.ids import HIGHEST_ID, LOWEST_ID, hour_range
+from afterwork.model.ids import HIGHEST_ID, LOWEST_ID, hour_spans
 from afterwork.model.keyring import Keyring
 from afterwork.model.record import NULL, Record, decode_record, id_of_line, lines_of, may_be_encrypted
 from afterwork.model.segment import BATCH_BYTES, Segment
@@ -54,8 +53,7 @@ class ColumnScan:
         self._names = [*schema.names, HIDDEN] if self._reads_contents else schema.names
 
     def __iter__(self) -> Iterator[Any]:
-        # An archive database that is read alone may hold two copies of a job, between which a search chooses.
-        in_bulk = lookup.columns_decide(self._wanted) and self._context.db.identity.role == "queue"
+        in_bulk = not takes_a_search(self._context, self._wanted)
         for table in _joined(self._in_bulk() if in_bulk else self._by_search()):
             if self._tests:
                 table = table.filter(reduce(pc.and_, [test(table[name], to) for name, test, to in self._tests]))
@@ -69,30 +67,30 @@ class ColumnScan:
 
     def _in_bulk(self) -> Iterator[Any]:
         cursor: str | None = LOWEST_ID
-        gone: set[str] = set()
+        limit = _PAGE_ROWS
         given: list[Any] = []  # the ids past the cursor that were given before a page had to be read again
         with closing(ReadAhead(self._load, operator.attrgetter("nbytes"))) as segments:
             while cursor:
-                page, so_far = self._read_page(cursor), []
+                page, so_far = self._read_page(cursor, limit), []
                 try:
-                    for table in self._tables_of(page, cursor, segments, gone):
+                    for table in self._tables_of(page, cursor, segments):
                         table = _without(table, pa.chunked_array(given)) if given else table
                         so_far += table["id"].chunks
                         yield table
-                except _Moved:
+                except Moved:
                     given += so_far
                     continue
-                cursor = page.edge
+                cursor, limit = page.edge, _rows_that_fit(page.unparsed[::16])
                 given = [rest for ids in given if cursor and len(rest := ids.filter(pc.greater(ids, cursor)))]
 
-    def _read_page(self, cursor: str) -> Page:
+    def _read_page(self, cursor: str, limit: int) -> Page:
         wanted = self._wanted
         options: dict[str, Any] = {"descending": False, "with_schedules": False, "in_bulk": True}
         return self._context.db.snapshot(
-            lambda tx: lookup.read_page(tx, wanted, probes_for(wanted), cursor, row_limit=_PAGE_ROWS, **options)
+            lambda tx: lookup.read_page(tx, wanted, probes_for(wanted), cursor, row_limit=limit, **options)
         )
 
-    def _tables_of(self, page: Page, cursor: str, segments: ReadAhead[Any], gone: set[str]) -> Iterator[Any]:
+    def _tables_of(self, page: Page, cursor: str, segments: ReadAhead[Any]) -> Iterator[Any]:
         end = page.edge or HIGHEST_ID
         if records := [record for record, _ in page.rows if record.id <= end]:
             yield self._table(records, [None] * len(records))
@@ -100,14 +98,7 @@ class ColumnScan:
             yield self._parsed(b"\n".join([*lines, b""]), None)
         pieces = [piece for piece in page.pieces if piece.low_id <= end and piece.high_id > cursor]
         for piece in segments.ahead_of(sorted(pieces, key=lambda piece: piece.low_id)):
-            try:
-                table = segments.part(piece, again=piece.high_id > end)
-            except SegmentMissing:
-                # A body that has gone was moved since the snapshot, unless the catalog still points at it.
-                if piece.segment.id in gone:
-                    raise
-                gone.add(piece.segment.id)
-                raise _Moved from None
+            table = segments.part(piece, again=piece.high_id > end)
             if table is None:
                 continue
             if piece.low_id <= cursor or piece.high_id > end:
@@ -115,14 +106,12 @@ class ColumnScan:
             yield _without(table, pa.array(piece.segment.removed)) if piece.segment.removed else table
 
     def _load(self, segment: Segment) -> dict[str, Any]:
-        table, hours, start = self._read(segment), {}, 0
-        while start < len(table):
-            low, high = hour_range(table["id"][start].as_py())
-            end = len(table) if table["id"][-1].as_py() <= high else _after(table, high)
-            # A slice would keep the whole table in memory.
-            hours[low] = table if end - start == len(table) else table.take(pa.array(range(start, end), pa.int32()))
-            start = end
-        return hours
+        table = self._read(segment)
+        # A slice would keep the whole table in memory.
+        return {
+            hour: table if end - start == len(table) else table.take(pa.array(range(start, end), pa.int32()))
+            for hour, start, end in hour_spans(table["id"])
+        }
 
     def _read(self, segment: Segment) -> Any:
         tier = self._context.tiers[segment.tier]
@@ -166,8 +155,10 @@ class ColumnScan:
         )
 
 
-class _Moved(Exception):
-    pass
+def _rows_that_fit(sample: Sequence[bytes]) -> int:
+    """A page is cut off at BATCH_BYTES, and the rows beyond that were fetched in vain."""
+    fitting = BATCH_BYTES * len(sample) // sum(map(len, sample)) if sample else _PAGE_ROWS
+    return min(_PAGE_ROWS, max(fitting, BATCH_JOBS))
 
 
 def _tests_for(wanted: Filter) -> list[tuple[str, Any, Any]]:
@@ -188,7 +179,7 @@ def _locked(record: Record) -> Record:
 
 
 def _after(table: Any, job_id: str) -> int:
-    return bisect_right(table["id"], job_id, key=lambda one: one.as_py())
+    return bisect_right(table["id"], job_id, key=str)
 
 
 def _without(table: Any, ids: Any) -> Any:

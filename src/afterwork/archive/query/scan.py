@@ -1,7 +1,5 @@
 """Reads the lines of segments that may match a search, ahead of need and within a memory budget."""
 
-import re
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,19 +7,24 @@ from typing import Generic, TypeVar
 
 from afterwork.archive.format import codec
 from afterwork.archive.tiers import Tiers
-from afterwork.model.ids import hour_range
-from afterwork.model.needles import IMPORTED, UNREAD_MARKS, Needles
+from afterwork.model.errors import SegmentMissing
+from afterwork.model.ids import hour_range, hour_spans
+from afterwork.model.needles import Needles
 from afterwork.model.record import id_of_line, lines_of
 from afterwork.model.segment import BATCH_BYTES, Segment
 from afterwork.store.lookup import Piece
 
 _THREADS = 3
-_MOST_AHEAD = 6
+_MOST_AHEAD = 16
+_LONG_READ = 6
 _AHEAD_BYTES = 4 << 20
 _KEPT_BYTES = 32 << 20
-_UNREAD_PATTERNS = {re.compile(re.escape(mark)): mark for mark in UNREAD_MARKS}
 
 _Part = TypeVar("_Part")
+
+
+class Moved(Exception):
+    """A segment has gone since its page was read, so the page must be read again."""
 
 
 class ReadAhead(Generic[_Part]):
@@ -36,6 +39,8 @@ class ReadAhead(Generic[_Part]):
         self._kept_bytes = 0
         self._loading: dict[str, Future[dict[str, _Part]]] = {}
         self._loads = 0
+        self._share = 1.0  # how large the last segment's parts were, for each byte of its body
+        self._gone: set[str] = set()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -46,7 +51,7 @@ class ReadAhead(Generic[_Part]):
         self._loading.clear()
         for piece in pieces:
             while upcoming and len(self._loading) < min(self._loads - 2, _MOST_AHEAD):
-                if upcoming[0].segment.original_bytes * (len(self._loading) + 1) > _AHEAD_BYTES:
+                if upcoming[0].segment.original_bytes * (len(self._loading) * self._share + 1) > _AHEAD_BYTES:
                     break
                 later = upcoming.popleft()
                 if later.segment.id not in self._loading and self._needs_loading(later):
@@ -60,10 +65,10 @@ class ReadAhead(Generic[_Part]):
         segment, hour = piece.segment, hour_range(piece.low_id)[0]
         if self._needs_loading(piece):
             self._loads += 1
-            if self._loads == _MOST_AHEAD:
+            if self._loads == _LONG_READ:
                 _keep_freed_memory()
-            future = self._loading.pop(segment.id, None)
-            hours = future.result() if future else self._load_parts(segment)
+            hours = self._loaded(segment)
+            self._share = sum(map(self._size_of, hours.values())) / max(segment.original_bytes, 1)
             self._opened[segment.id] = set(hours)
             for other, loaded in hours.items():
                 self._keep((segment.id, other), loaded)
@@ -73,6 +78,17 @@ class ReadAhead(Generic[_Part]):
         while self._kept_bytes > _KEPT_BYTES:
             self._release(max(self._kept, key=lambda key: self._kept[key][1]))
         return part
+
+    def _loaded(self, segment: Segment) -> dict[str, _Part]:
+        future = self._loading.pop(segment.id, None)
+        try:
+            return future.result() if future else self._load_parts(segment)
+        except SegmentMissing:
+            # A body that has gone was moved since the snapshot, unless the catalog still points at it.
+            if segment.id in self._gone:
+                raise
+            self._gone.add(segment.id)
+            raise Moved from None
 
     def _needs_loading(self, piece: Piece) -> bool:
         hours, hour = self._opened.get(piece.segment.id), hour_range(piece.low_id)[0]
@@ -110,22 +126,8 @@ class Scanner(ReadAhead[list[bytes]]):
         lines = lines_of(plain) if segment.encrypted or not self._needles else self._candidates(plain)
         if lines:
             codec.verified(segment, plain)
-        hours, start = {}, 0
-        while start < len(lines):
-            low, high = hour_range(id_of_line(lines[start]))
-            end = bisect_right(lines, high, start, key=id_of_line)
-            hours[low], start = lines[start:end], end
-        return hours
+        return {hour: lines[start:end] for hour, start, end in hour_spans(lines, id_of_line)}
 
     def _candidates(self, plain: bytes) -> list[bytes]:
         first, *others = self._needles
-        unread = _UNREAD_PATTERNS if first.in_payload and IMPORTED in plain else {}
-        lines, patterns = set(), first.patterns | unread
-        # Several times faster than a pattern, where there is nothing to find.
-        places = {start: plain.find(start) for start in set(patterns.values())}
-        for pattern, start in patterns.items():
-            at = places[start]
-            while at >= 0 and (found := pattern.search(plain, at)):
-                at = plain.index(b"\n", found.start())
-                lines.add(plain[plain.rfind(b"\n", 0, found.start()) + 1 : at])
-        return sorted(line for line in lines if all(needles.may_be_in(line) for needles in others))
+        return sorted(line for line in first.lines_in(plain) if all(needles.may_be_in(line) for needles in others))

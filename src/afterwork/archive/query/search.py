@@ -9,11 +9,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from msgspec.structs import replace
+
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.bloom import probes_for
 from afterwork.archive.query.get import Hit, OnUnread
-from afterwork.archive.query.scan import Scanner
-from afterwork.model.errors import MissingKey, SegmentDamaged, SegmentMissing, TierUnavailable
+from afterwork.archive.query.scan import Moved, Scanner
+from afterwork.model.errors import MissingKey, SegmentDamaged, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.ids import HIGHEST_ID, LOWEST_ID
 from afterwork.model.keyring import Keyring
@@ -27,10 +29,6 @@ BATCH_JOBS = 1000
 
 _FIRST_PAGE = 128
 _REVERSED = str.maketrans("0123456789abcdef", "fedcba9876543210")
-
-
-class _Moved(Exception):
-    pass
 
 
 class Search:
@@ -57,7 +55,6 @@ class Search:
         self._options = {"descending": newest_first, "with_schedules": with_schedules, "skip_redacted": skip_redacted}
         self._keyring = keyring or context.keyring
         self._on_unread = on_unread
-        self._gone: set[str] = set()
         self._unread: set[str] = set()
         self.unreadable = 0  # encrypted jobs that may match, but whose key is not here
         self.unparsed = 0  # jobs that may match by arguments that cannot be read
@@ -73,7 +70,7 @@ class Search:
                         self._cursor = hit.record.id
                         if self.matches(hit.record):
                             yield hit
-                except _Moved:
+                except Moved:
                     continue
                 if page.edge is None or page.edge == self._until:
                     return
@@ -137,14 +134,19 @@ class Search:
         try:
             return [] if segment.id in self._unread else scanner.part(piece, again) or []
         except (SegmentDamaged, TierUnavailable) as error:
-            if isinstance(error, SegmentMissing) and segment.id not in self._gone:
-                self._gone.add(segment.id)
-                raise _Moved from None
             if self._on_unread is None:
                 raise
             self._unread.add(segment.id)
             self._on_unread(segment, error)
             return []
+
+
+def takes_a_search(context: ArchiveContext, wanted: Filter) -> bool:
+    """False if the columns of the tables of jobs decide the filter, and every job is there only once."""
+    times = ("created_after", "created_before", "finished_after", "finished_before")
+    rest = replace(wanted, **dict.fromkeys(("queue", "task", "archived", *times)), status=())
+    # An archive database that is read alone may hold two copies of a job, between which a search chooses.
+    return not rest.is_empty or context.db.identity.role != "queue"
 
 
 def require_all_read(unreadable: int) -> None:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from afterwork.archive.context import ArchiveContext
+from afterwork.archive.query.search import takes_a_search
 from afterwork.model.errors import SegmentMissing
 from afterwork.model.filter import Filter
 from afterwork.model.segment import Segment
 from afterwork.model.tally import Tally, decode_tallies, merged, tally_of
-from afterwork.store import lookup, tallies
+from afterwork.store import tallies
 from afterwork.store.transaction import Tx
 
 # The more segments have to be read after the snapshot, the likelier it is that a pass moves one meanwhile.
@@ -26,10 +27,13 @@ class _Sums:
         same_key = {"queue": queue, "status": status}.get(self._by or "")
         for task, one in by_task:
             if self._wanted.task in (None, task):
-                parts = self._parts[same_key or task]
-                parts.append(one)
-                if len(parts) == _MERGE_AT:
-                    parts[:] = [merged(parts)]
+                self.add_to(same_key or task, one)
+
+    def add_to(self, key: str, one: Tally) -> None:
+        parts = self._parts[key]
+        parts.append(one)
+        if len(parts) == _MERGE_AT:
+            parts[:] = [merged(parts)]
 
     def totals(self) -> dict[str, Tally]:
         return {key: merged(parts) for key, parts in self._parts.items()}
@@ -48,8 +52,7 @@ def group_unread(context: ArchiveContext, wanted: Filter, by: str) -> dict[str, 
 
 
 def _sums(context: ArchiveContext, wanted: Filter, by: str | None) -> _Sums | None:
-    # An archive database that is read alone may hold two copies of a job.
-    if not lookup.columns_decide(wanted) or context.db.identity.role != "queue":
+    if takes_a_search(context, wanted):
         return None
     sums, unsummed = context.db.snapshot(lambda tx: _from_the_database(tx, wanted, by))
     if len(unsummed) > _MOST_READ:
@@ -71,9 +74,11 @@ def _from_the_database(tx: Tx, wanted: Filter, by: str | None) -> tuple[_Sums, l
             return sums, unsummed
         for queue, status, stored in tallies.of_segments(tx, wanted):
             sums.add(queue, status, decode_tallies(stored).items())
-    if wanted.archived is not True and by is None:
+    if wanted.archived is True:
+        return sums, unsummed
+    if by is None:
         sums.rows = tallies.count_rows(tx, wanted)
-    elif wanted.archived is not True:
-        for queue, status, task, one in tallies.of_rows(tx, wanted):
-            sums.add(queue, status, [(task, one)])
+    else:
+        for key, one in tallies.of_rows(tx, wanted, by):
+            sums.add_to(key, one)
     return sums, unsummed

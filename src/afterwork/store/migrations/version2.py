@@ -18,6 +18,7 @@ _RENAMED = (
 # A column that may be null is added without rewriting its table.
 _ADDED = {
     "jobs": "interrupted_at:bigint? waits_for:word? key_unchecked:smallint? awaited:smallint?",
+    "finished": "literal:smallint?",
     "queues": "configured_concurrency:integer? configured_rate:word?",
     "schedules": "fired_at:bigint? last_tick:bigint?",
     "segments": "salt:word? entry:bigint? tasks:text?",
