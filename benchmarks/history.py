@@ -56,8 +56,8 @@ def _store(tx, lines, stamp):
     journal.record(tx, journal.Operation("archive", stamp.by, stamp.at), sum(map(len, lines.values())))
 
 
-def add_finished(app, jobs):
+def add_finished(app, jobs, add=finished.add):
     calls = payloads(10_000)
     for start in range(0, jobs, len(calls)):
         batch = records(calls[: jobs - start], app.clock.micros() - DAY + start * 1000, 1000)
-        app.context.db.write(lambda tx: finished.add(tx, batch))  # noqa: B023
+        app.context.db.write(partial(add, records=batch))
