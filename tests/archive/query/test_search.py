@@ -113,6 +113,22 @@ def test_a_search_during_moves_gives_the_exact_set_in_order(make_app, url):
     assert found == expected
 
 
+def test_a_short_id_is_found_while_a_pass_moves_its_job(make_app, new_database, monkeypatch):
+    app = make_app(new_database("sqlite"), settings=tiers_to(folder_url()))
+    [job_id] = add_finished(app)
+    app.archive.run()
+    read = ArchiveDatabase.read
+
+    def after_a_pass(tier, header):
+        monkeypatch.setattr(ArchiveDatabase, "read", read)
+        passes(app)
+        return read(tier, header)
+
+    monkeypatch.setattr(ArchiveDatabase, "read", after_a_pass)
+    [job] = app.jobs.with_short_id(job_id[-8:])
+    assert (str(job.id), job.archived.tier) == (job_id, "t1")
+
+
 def test_a_rare_tag_or_value_opens_few_segments(app, monkeypatch):
     job_ids = add_finished(app, 1000, tags=lambda n: (f"employee:{n}",))
     app.archive.run(policy=ArchivalPolicy(archive_after="0s", batch_size=50))

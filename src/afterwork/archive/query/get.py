@@ -1,7 +1,7 @@
 """Finds jobs by id, wherever they are."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp
@@ -14,6 +14,7 @@ from afterwork.store import lookup
 from afterwork.store.transaction import Tx
 
 OnUnread = Callable[[Segment, AfterworkError], None]
+_Found = TypeVar("_Found")
 
 
 class Hit(NamedTuple):
@@ -46,31 +47,47 @@ def get_job(context: ArchiveContext, job_id: str) -> Hit:
 
 
 def get_jobs(context: ArchiveContext, ids: Sequence[str], on_unread: OnUnread | None = None) -> dict[str, Hit]:
-    def read(tx: Tx) -> tuple[dict[str, Hit], list[Segment]]:
-        live = {record.id: Hit(record, line) for record, line in lookup.rows_by_id(tx, ids)}
-        return live, lookup.segments_by_id(tx, [job_id for job_id in ids if job_id not in live])
+    sought: set[str] = set()  # those that have no row
 
+    def read(tx: Tx) -> tuple[dict[str, Hit], list[Segment]]:
+        nonlocal sought
+        live = {record.id: Hit(record, line) for record, line in lookup.rows_by_id(tx, ids)}
+        sought = set(ids) - live.keys()
+        return live, lookup.segments_by_id(tx, [*sought])
+
+    def take(found: dict[str, Hit], segment: Segment, plain: bytes) -> None:
+        for line in _lines_with(plain, sought.difference(segment.removed)):
+            hit = Hit(decode_record(line), line, segment)
+            found[hit.record.id] = max(found.get(hit.record.id, hit), hit, key=lambda copy: copy.recency)
+
+    found, failures = gather(context, read, take)
+    for segment, failure in failures if sought - found.keys() else ():
+        if on_unread is None:
+            raise failure
+        on_unread(segment, failure)
+    return found
+
+
+def gather(
+    context: ArchiveContext,
+    read: Callable[[Tx], tuple[_Found, list[Segment]]],
+    take: Callable[[_Found, Segment, bytes], object],
+) -> tuple[_Found, list[tuple[Segment, AfterworkError]]]:
+    """What `read` finds in a snapshot and `take` adds from each segment that it names; and the unreadable segments."""
     gone: set[str] = set()
     while True:
-        found, candidates = context.db.snapshot(read)
-        wanted, failures = set(ids) - found.keys(), []
-        for segment in candidates:
+        found, segments = context.db.snapshot(read)
+        failures: list[tuple[Segment, AfterworkError]] = []
+        for segment in segments:
             try:
-                for line in _lines_with(context.tiers.plain(segment), wanted.difference(segment.removed)):
-                    hit = Hit(decode_record(line), line, segment)
-                    found[hit.record.id] = max(found.get(hit.record.id, hit), hit, key=lambda copy: copy.recency)
+                take(found, segment, context.tiers.plain(segment))
             except (SegmentDamaged, TierUnavailable) as error:
                 failures.append((segment, error))
         # A body that has gone was moved since the snapshot, unless the catalog still points at it.
         moved = {segment.id for segment, error in failures if isinstance(error, SegmentMissing)} - gone
-        if moved:
-            gone |= moved
-            continue
-        for segment, failure in failures if wanted - found.keys() else ():
-            if on_unread is None:
-                raise failure
-            on_unread(segment, failure)
-        return found
+        if not moved:
+            return found, failures
+        gone |= moved
 
 
 def _lines_with(plain: bytes, ids: set[str]) -> Iterable[bytes]:

@@ -5,8 +5,8 @@ from functools import partial
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.bloom import probes_for
-from afterwork.archive.query.get import Hit, get_jobs
-from afterwork.model.errors import AfterworkError, SegmentDamaged, TierUnavailable
+from afterwork.archive.query.get import Hit, gather, get_jobs
+from afterwork.model.errors import SegmentDamaged, TierUnavailable
 from afterwork.model.filter import Filter
 from afterwork.model.ids import ids_made_after
 from afterwork.model.record import Record, id_of_line, lines_of
@@ -23,16 +23,14 @@ _MOST_SPANS = 5
 
 def ending_with(context: ArchiveContext, end: str) -> list[Hit]:
     """If none is found and a segment that may have one cannot be read, it raises."""
-    ids, segments = context.db.snapshot(lambda tx: id_parts.ending_with(tx, end))
-    failures: list[AfterworkError] = []
-    for segment in segments:
-        try:
-            ids += [job_id for job_id in map(id_of_line, _lines(context, segment)) if job_id.endswith(end)]
-        except (SegmentDamaged, TierUnavailable) as error:
-            failures.append(error)
+
+    def take(ids: list[str], _: Segment, plain: bytes) -> None:
+        ids += [job_id for job_id in map(id_of_line, lines_of(plain)) if job_id.endswith(end)]
+
+    ids, failures = gather(context, lambda tx: id_parts.ending_with(tx, end), take)
     hits = _read(context, ids)
     if failures and not hits:
-        raise failures[0]
+        raise failures[0][1]
     return hits
 
 
@@ -50,7 +48,8 @@ def children_of(context: ArchiveContext, parent: Record, limit: int) -> tuple[li
     unread = len(segments)
     with suppress(SegmentDamaged, TierUnavailable):
         for segment in [*segments.values()][:_MOST_SEGMENTS]:
-            ids.update(id_of_line(line) for line in _lines(context, segment) if needle in line)
+            lines = [] if is_schedules(segment.queue) else lines_of(context.tiers.plain(segment))
+            ids.update(id_of_line(line) for line in lines if needle in line)
             unread -= 1
     # A payload may name the parent too.
     others = sorted(ids - {parent.id})
@@ -74,10 +73,6 @@ def _spans(record: Record, now: int) -> list[tuple[str, str]]:
         low, high = ids_made_after(record.id, *times)
         spans.append((spans.pop()[0] if spans and low <= spans[-1][1] else low, high))
     return spans
-
-
-def _lines(context: ArchiveContext, segment: Segment) -> list[bytes]:
-    return [] if is_schedules(segment.queue) else lines_of(context.tiers.plain(segment))
 
 
 def _read(context: ArchiveContext, ids: list[str]) -> list[Hit]:
