@@ -42,7 +42,15 @@ options.add_argument("--scale", type=float, default=1, help="a factor for every 
 options.add_argument(
     "--databases", nargs="+", default=list(servers.KINDS), help="for the idle, limits, taking and wide sections"
 )
+options.add_argument("--jobs", nargs="+", type=int, help="for the wide section: these sizes, and no odd shapes")
+options.add_argument(
+    "--change-by",
+    nargs="+",
+    choices=wide.INTERFACES,
+    default=wide.INTERFACES,
+    help="for the wide section: each of these takes a run of its own, while reads go through all",
+)
 chosen = options.parse_args()
-with Bench(chosen.rounds, chosen.scale, chosen.databases) as bench:
+with Bench(chosen.rounds, chosen.scale, chosen.databases, chosen.jobs, chosen.change_by) as bench:
     for section in chosen.sections:
         SECTIONS[section](bench)

@@ -19,10 +19,11 @@ SERVERS["unsynced redis"] = partial(Redis, durable=False)
 
 
 class Bench(ExitStack):
-    def __init__(self, rounds, scale, kinds):
+    def __init__(self, rounds, scale, kinds, jobs, changers):
         super().__init__()
         self.rounds = rounds
         self.kinds = kinds
+        self.jobs, self.changers = jobs, changers
         self.size = lambda jobs: max(1000, int(jobs * scale))
         self.server = cache(lambda kind: self.enter_context(SERVERS[kind]()))
 
