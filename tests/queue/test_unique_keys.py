@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import text
 
-from afterwork import DatabaseError, DatabaseUnavailable
+from afterwork import DatabaseError, DatabaseUnavailable, InvalidInput
 from afterwork.queue.lifecycle import cancel
 from proxy import Proxy
 from support import count, other_session, outcomes, passes, refuse_inserts, running_worker, sql, wait_until
@@ -189,3 +189,17 @@ def test_a_bulk_enqueue_may_mix_held_unused_and_repeated_keys(app):
     ids = work.enqueue_many({"n": n} for n in (0, 1, 2, 0, 1))
     assert (ids[1], ids[3], ids[4], len(set(ids)), count(app, "jobs")) == (held, ids[0], held, 3, 3)
     assert work.enqueue_many([{"n": 2}, {"n": 0}]) == [ids[2], ids[0]]
+
+
+def test_a_bulk_of_several_chunks_keeps_its_order_and_adds_all_or_nothing(app, monkeypatch):
+    monkeypatch.setattr("afterwork.queue.insertion._ROWS_AT_ONCE", 4)
+    work = app.task(name="work", unique_key="{n}")(lambda n: None)
+    held = work.enqueue_many({"n": n} for n in (4, 5, 6, 7))
+    for good in (5, 7):  # the bad one is made while the keys are taken, or while the rows are
+        with pytest.raises(InvalidInput, match=f"Item {good}"):
+            work.enqueue_many([*({"n": n} for n in range(good)), {"m": 0}])
+    numbers = [*range(13), 0, 12]
+    ids = work.enqueue_many({"n": n} for n in numbers)
+    assert ids[4:8] == held and [app.jobs.get(one).payload["n"] for one in ids] == numbers
+    in_turn = [str(one) for (one,) in sql(app, "SELECT id FROM afterwork_jobs ORDER BY turn")]
+    assert in_turn == [str(one) for one in (*held, *ids[:4], *ids[8:13])]

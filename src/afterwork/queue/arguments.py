@@ -26,6 +26,8 @@ _UNSET_FIELD = "afterwork_unset_"
 _SPELLINGS = [Spelling(by_alias, leave_out, True) for leave_out in (False, True) for by_alias in (True, False)]
 _OTHER_FIELDS = ("Object contains unknown field", "Object missing required field")
 
+_Encoded = tuple[bytes, dict[str, Any]]  # a payload, and the arguments as they arrive
+
 _encode = msgspec.json.Encoder().encode
 _decode_plain = msgspec.json.Decoder(float_hook=float).decode
 
@@ -69,6 +71,9 @@ class Arguments:
         return named | kwargs
 
     def encode(self, named: Mapping[str, Any], max_size: int) -> bytes:
+        return self.encode_and_read(named, max_size)[0]
+
+    def encode_and_read(self, named: Mapping[str, Any], max_size: int) -> _Encoded:
         """Decodes the payload as a worker will, so that what would fail or change there is refused here."""
         if not self._needs_walk:
             try:
@@ -80,7 +85,7 @@ class Arguments:
                     and (self._is_flat or is_shallow(payload))
                     and not (self._has_datetime and any(getattr(value, "fold", 0) for value in named.values()))
                 ):
-                    return payload
+                    return payload, arrived
             except NOT_JSON:
                 pass  # the long way says why
         return self._encode_carefully(named, max_size)
@@ -102,7 +107,7 @@ class Arguments:
         args = [named.pop(name) for name in self._positional]
         return [*args, *(named.pop(self._rest) if self._rest else ())], named
 
-    def _encode_carefully(self, named: Mapping[str, Any], max_size: int) -> bytes:
+    def _encode_carefully(self, named: Mapping[str, Any], max_size: int) -> _Encoded:
         try:
             contents = Contents(named)
             check_secrets(contents, self._encrypted)
@@ -118,7 +123,7 @@ class Arguments:
                 refusals.append(refusal(self._what, error))
         raise type(refusals[0])(pydantic_values.masked(str(refusals[0]), contents.secrets.values()))
 
-    def _encode_as(self, spelling: Spelling, named: Mapping[str, Any], contents: Contents, max_size: int) -> bytes:
+    def _encode_as(self, spelling: Spelling, named: Mapping[str, Any], contents: Contents, max_size: int) -> _Encoded:
         if UNSET in named and not self._has_pydantic:
             raise ValueError(f"the name `{UNSET}` is reserved")
         stored = dict(named)
@@ -138,7 +143,7 @@ class Arguments:
                 raise ValueError(f"`{dotted(change.path)}` would arrive changed, {change.how}{advice}")
         if self._has_pydantic and not self._encrypted:  # plain text may have been given for a secret
             check_secrets(Contents({name: arrived.get(name) for name in named}), False)
-        return payload
+        return payload, arrived
 
     def _complete(self, named: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
         unset = named.pop(_UNSET_FIELD)

@@ -14,7 +14,7 @@ from afterwork.queue.batch import BatchBlock
 from afterwork.queue.batcher import Batchers
 from afterwork.queue.insertion import Insertion, is_plain
 from afterwork.queue.marks import Mark
-from afterwork.queue.options import EnqueueOptions
+from afterwork.queue.options import EnqueueOptions, TaskOptions
 from afterwork.store import callers, jobs, lone_jobs, unique_keys
 from afterwork.store.batches import BatchRow
 from afterwork.store.dialects.base import LOCK_WAIT
@@ -60,14 +60,14 @@ class Enqueuer:
             return block.collect(list(make()), chosen.connection)
         return self.write(make, chosen.connection)
 
-    def add_many(self, make: Make, chosen: EnqueueOptions, keyed: bool) -> list[str]:
-        if keyed or chosen.batch or chosen.after or self.holder:
+    def add_many(self, make: Make, chosen: EnqueueOptions, task: TaskOptions) -> list[str]:
+        if task.debounce or chosen.batch or chosen.after or self.holder:
             return [record.id for record in self.add(make, chosen)]
         with self._joined(chosen.connection) as joined:
             if joined is not None:
                 return [record.id for record in self.write(make, joined)]
         self.context.db.require_queue("enqueue")
-        return self._stream(make)
+        return self._stream(make, bool(task.unique_key))
 
     def add_in(self, tx: Tx, records: Sequence[Record], batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
         return tx.run(Insertion(self.context, tx).add(records, batches))
@@ -93,10 +93,10 @@ class Enqueuer:
         [record] = make()
         return [await self._batchers.add(record)]
 
-    async def aadd_many(self, make: Make, chosen: EnqueueOptions, keyed: bool) -> list[str]:
+    async def aadd_many(self, make: Make, chosen: EnqueueOptions, task: TaskOptions) -> list[str]:
         if chosen.connection is not None and not self.block_for(chosen):
             return [record.id for record in await self.awrite(make, chosen.connection)]
-        return await self.off_loop(self.add_many, make, chosen, keyed)  # type: ignore[no-any-return]
+        return await self.off_loop(self.add_many, make, chosen, task)  # type: ignore[no-any-return]
 
     async def awrite(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
         if connection is None:
@@ -169,7 +169,7 @@ class Enqueuer:
             return False
         return lone_jobs.start_adding(database, jobs.to_row(record, record.created_at), *callbacks)
 
-    def _stream(self, make: Make) -> list[str]:
+    def _stream(self, make: Make, keyed: bool) -> list[str]:
         ids: list[str] = []
 
         def records() -> Iterator[Record]:
@@ -178,8 +178,9 @@ class Enqueuer:
                 ids.append(record.id)
                 yield record
 
-        self.context.db.write(lambda tx: tx.run(Insertion(self.context, tx).stream(records())))
-        return ids
+        add = Insertion.stream_unique if keyed else Insertion.stream
+        holders = self.context.db.write(lambda tx: tx.run(add(Insertion(self.context, tx), records())))
+        return [holders[one].id if one in holders else one for one in ids] if holders else ids
 
     def _callers_plan(self, make: Make, batches: Sequence[BatchRow]) -> Plan[Sequence[Record]]:
         records, database = list(make()), self.context.db

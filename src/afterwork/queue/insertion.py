@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
@@ -22,7 +23,8 @@ from afterwork.store.transaction import Tx
 from afterwork.store.waits import waits_of
 
 _T = TypeVar("_T")
-_ROWS_AT_ONCE = 1000
+# PostgreSQL indexes copied rows 1,000 at a time. With a few more behind them, it need not wait for the end.
+_ROWS_AT_ONCE = 2150
 _KEY = jobs.COLUMNS.index("unique_key")
 _UNFINISHED = Target(None)
 
@@ -73,6 +75,12 @@ class Insertion:
             yield from self._insert(tables.jobs, jobs.COLUMNS, self._rows(records))
         yield from self._link()
 
+    def stream_unique(self, records: Iterable[Record]) -> Plan[dict[str, Record]]:
+        """The same for jobs with unique keys. Returns what `_add_unique` does."""
+        holders = yield from self._add_unique(records)
+        yield from self._link()
+        return holders
+
     def _find_targets(self, records: Sequence[Record], new_batches: Sequence[BatchRow]) -> Plan[None]:
         if not (wanted := {target for record in records for target in record.depends_on}):
             return
@@ -109,30 +117,37 @@ class Insertion:
         """Never on the caller's connection."""
         return work(self._tx) if self._tx else self._context.db.read(work)
 
-    def _add_unique(self, records: Sequence[Record]) -> Plan[dict[str, Record]]:
+    def _add_unique(self, records: Iterable[Record]) -> Plan[dict[str, Record]]:
         """Returns the holder of each key that was met, by the id of the job that was left out."""
         holders: dict[str, Record] = {}
-        for start in range(0, len(records), _ROWS_AT_ONCE):
-            some = self._add_with_unused_keys([*self._rows(records[start : start + _ROWS_AT_ONCE], start)])
-            rows = [dict(zip(jobs.COLUMNS, row, strict=True)) for row in some]
+        chunks = _Chunks(self._rows(records))
+        while chunk := chunks.take():
+            rows = [dict(zip(jobs.COLUMNS, row, strict=True)) for row in self._add_with_unused_keys(chunk, chunks)]
             found = yield from unique_keys.add_plan(self._dialect, rows, self._ours)
             holders |= {row["id"]: holder for row in rows if (holder := found[row["unique_key"]]).id != row["id"]}
         for added in (self._waiting, self._placed):
             added[:] = [record for record in added if record.id not in holders]
         return holders
 
-    def _add_with_unused_keys(self, rows: list[jobs.Row]) -> list[jobs.Row]:
+    def _add_with_unused_keys(self, rows: list[jobs.Row], following: "_Chunks") -> list[jobs.Row]:
         """A quicker way for the usual case. Returns the rows that it left."""
         if not self._tx or self._dialect.name != "postgresql" or len(rows) == 1:
             return rows
-        unused = unique_keys.take_unused(self._tx, [row[_KEY] for row in rows])
-        new: list[jobs.Row] = []
+        unused = unique_keys.take_unused(self._tx, [row[_KEY] for row in rows], following.make_half)
         left: list[jobs.Row] = []
-        for row in rows:
-            (new if row[_KEY] in unused else left).append(row)
-            unused.discard(row[_KEY])
-        if new:
-            self._tx.insert(tables.jobs, jobs.COLUMNS, new)
+
+        def new() -> Iterator[jobs.Row]:
+            for row in rows:
+                if row[_KEY] in unused:
+                    unused.remove(row[_KEY])
+                    yield row
+                else:
+                    left.append(row)
+            following.make_half()
+
+        if not unused:
+            return rows
+        self._tx.insert(tables.jobs, jobs.COLUMNS, new())
         return left
 
     def _refuse_outside_holders(
@@ -148,14 +163,12 @@ class Insertion:
                     f"{record.unique_key!r}, so nothing was enqueued."
                 )
 
-    def _rows(self, records: Iterable[Record], start: int = 0) -> Iterator[jobs.Row]:
+    def _rows(self, records: Iterable[Record]) -> Iterator[jobs.Row]:
         to_row, revived_at, joined = jobs.to_row, self._now, self._joined
-        for place, record in enumerate(records, start):
+        for place, record in enumerate(records):
             now = revived_at or record.created_at
             row = to_row(record, now, place)
-            # Not `_may_wait`, whose call would slow a bulk of plain jobs.
-            may_wait = record.depends_on or record.needs_approval or record.starts_when == "failed"
-            if may_wait or record.limit_key or record.batch_id in joined:
+            if record.limit_key or record.batch_id in joined or _may_wait(record):
                 row = self._park(record, row, now)
             yield row
 
@@ -224,6 +237,21 @@ class Insertion:
             self._tx.insert(table, columns, rows)
         else:
             yield from insert_plan(table, columns, rows)
+
+
+class _Chunks:
+    """Rows in lists, of which the next can be made while the database works on the last."""
+
+    def __init__(self, rows: Iterator[jobs.Row]) -> None:
+        self._rows = rows
+        self._next: list[jobs.Row] = []
+
+    def make_half(self) -> None:
+        self._next += islice(self._rows, _ROWS_AT_ONCE // 2)
+
+    def take(self) -> list[jobs.Row]:
+        chunk, self._next = self._next, []
+        return [*chunk, *islice(self._rows, _ROWS_AT_ONCE - len(chunk))]
 
 
 def _may_wait(record: Record) -> bool:

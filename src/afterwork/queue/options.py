@@ -26,7 +26,9 @@ _STEP = re.compile(r"\[[^\]]*]|\.")
 
 _WHEN = "Start once those have all completed, all finished in any way, or all finished and one has failed."
 
-_check_key = optional(lambda value, name: check_name(value, name, 1000))
+
+def _check_key(value: Any, name: str) -> str | None:
+    return None if value is None else check_name(value, name, 1000)
 
 
 def _check_error_types(value: Any, name: str) -> tuple[type[BaseException], ...]:
@@ -110,7 +112,7 @@ class TaskOptions(JobOptions, ScheduleOptions):
         """The tags, the unique key and the limit's key of a job with these arguments."""
         fill = _fill_without_secrets if self.encrypt else str.format_map
         try:
-            tags = [fill(template, arguments) for template in self.tags]
+            tags = [fill(template, arguments) for template in self.tags] if self.tags else None
             key = given.unique_key or (self.unique_key and fill(self.unique_key, arguments))
             limit_key = self.limit and fill(self.limit.key, arguments)
         except InvalidInput:

@@ -8,12 +8,13 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from uuid import UUID
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from afterwork.context.current import current
 from afterwork.model.errors import InvalidArguments, InvalidInput
 from afterwork.model.ids import as_uuids, new_id
 from afterwork.model.job import Job
-from afterwork.model.record import Record, to_job
+from afterwork.model.record import NULL, Record, to_job
 from afterwork.model.text import check_name
 from afterwork.queue import tracing
 from afterwork.queue.arguments import Arguments
@@ -75,7 +76,7 @@ class Task(Generic[P, R]):
     def enqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         """Enqueues one job for each mapping of arguments: all of them, or none."""
         make = partial(self._records, self._listed(calls))
-        return as_uuids(self._enqueuer.add_many(make, self.chosen, bool(self.options.unique_key)))
+        return as_uuids(self._enqueuer.add_many(make, self.chosen, self.options))
 
     def enqueue_payloads(self, payloads: Iterable[Mapping[str, Any]]) -> list[Job]:
         """Like `enqueue_many`, but returns the jobs."""
@@ -83,19 +84,14 @@ class Task(Generic[P, R]):
 
     async def aenqueue_many(self, calls: Iterable[Mapping[str, Any]]) -> list[UUID]:
         make = partial(self._records, self._listed(calls))
-        return as_uuids(await self._enqueuer.aadd_many(make, self.chosen, bool(self.options.unique_key)))
+        return as_uuids(await self._enqueuer.aadd_many(make, self.chosen, self.options))
 
     def new_record(self, named: Mapping[str, Any]) -> Record:
         self._enqueuer.context.db.require_queue("enqueue")  # which reads its clock
         return self._one(named)[0]
 
     def _one(self, named: Mapping[str, Any]) -> list[Record]:
-        return [self._record(named, *self._shared())]
-
-    def _shared(self) -> tuple[int, int, dict[str, str] | None, str | None]:
-        """What the jobs of one call have in common."""
-        context, parent = self._enqueuer.context, current.get(None)
-        return context.clock.micros(), context.settings.max_payload_size, tracing.carrier(), parent and parent.record.id
+        return [self._maker()(named)]
 
     def _listed(self, calls: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         if self.chosen.unique_key:
@@ -104,43 +100,48 @@ class Task(Generic[P, R]):
         return list(calls)
 
     def _records(self, calls: list[Mapping[str, Any]]) -> Iterator[Record]:
-        now, max_size, trace, parent_id = self._shared()
+        make = self._maker()
         for position, named in enumerate(calls):
             try:
                 if type(named) is not dict:
                     if not isinstance(named, Mapping):
                         raise InvalidArguments(f"It must map argument names to values, not be {type(named)}.")
                     named = dict(named)
-                yield self._record(named, now, max_size, trace, parent_id)
+                yield make(named)
             except InvalidInput as error:
                 raise type(error)(f"Item {position}: {error}") from None
 
-    def _record(
-        self, named: Mapping[str, Any], now: int, max_size: int, trace: dict[str, str] | None, parent_id: str | None
-    ) -> Record:
-        options, chosen = self.options, self.chosen
-        payload = Raw(self.arguments.encode(named, max_size))
-        record = Record(new_id(), chosen.queue, self.name, "pending", now, payload)
-        record.priority, record.max_attempts, record.trace = chosen.priority, chosen.max_attempts, trace
-        record.parent_id = parent_id
+    def _maker(self) -> Callable[[Mapping[str, Any]], Record]:
+        """Makes the jobs of one call, from what they have in common."""
+        context, options, chosen = self._enqueuer.context, self.options, self.chosen
+        shared, encode, max_size = self._shared(), self.arguments.encode_and_read, context.settings.max_payload_size
+        labels = options.labels if options.tags or options.unique_key or options.limit else None
+        encrypt = context.keyring.encrypt if options.encrypt else None
+
+        def make(named: Mapping[str, Any]) -> Record:
+            payload, arrived = encode(named, max_size)
+            record = replace(shared, id=new_id(), payload=Raw(payload))
+            if labels:
+                record.tags, record.unique_key, record.limit_key = labels(arrived, chosen)
+            return encrypt(record) if encrypt else record
+
+        return make
+
+    def _shared(self) -> Record:
+        options, chosen, parent = self.options, self.chosen, current.get(None)
+        now = self._enqueuer.context.clock.micros()
+        record = Record("", chosen.queue, self.name, "pending", now, NULL)
+        record.priority, record.max_attempts, record.trace = chosen.priority, chosen.max_attempts, tracing.carrier()
+        record.tags, record.unique_key, record.parent_id = chosen.tags, chosen.unique_key, parent and parent.record.id
         record.run_at = now + chosen.delay if chosen.delay else chosen.run_at
-        if options.tags or options.unique_key or options.limit:
-            self._label(record)
-        else:
-            record.tags, record.unique_key = chosen.tags, chosen.unique_key
+        record.ordered = bool(options.limit and options.limit.ordered)
+        if options.debounce:
+            record.debounce, record.run_at = options.debounce, max(record.run_at or 0, now + options.debounce)
         if self.has_links:
             chosen.check_links(options)
             record.batch_id, record.depends_on = chosen.batch, chosen.after
             record.starts_when, record.needs_approval = chosen.when, chosen.needs_approval
-        return self._enqueuer.context.keyring.encrypt(record) if options.encrypt else record
-
-    def _label(self, record: Record) -> None:
-        options, arguments = self.options, self.arguments.decode(record.payload)
-        record.tags, record.unique_key, record.limit_key = options.labels(arguments, self.chosen)
-        record.ordered = bool(options.limit and options.limit.ordered)
-        if options.debounce:
-            record.debounce = options.debounce
-            record.run_at = max(record.run_at or 0, record.created_at + options.debounce)
+        return record
 
     def _job(self, record: Record) -> Job:
         return self._enqueuer.context.keyring.to_job(record) if record.key_id else to_job(record)

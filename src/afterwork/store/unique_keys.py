@@ -6,7 +6,7 @@ SQLite needs no such rows, since its one writer keeps everything from starting.
 
 import hashlib
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import cast, delete, func, insert, select, text
@@ -24,9 +24,10 @@ Holders = dict[str, Record]  # by digest
 _HOLDERS = select(jobs.c.unique_key, jobs.c.record, jobs.c.state)
 _TAKE_UNUSED = (
     f"WITH made AS (INSERT INTO {unique_keys.name} SELECT unnest(%s::uuid[]) ON CONFLICT DO NOTHING RETURNING id) "
-    "SELECT replace(string_agg(id::text, ','), '-', '') FROM made"
+    "SELECT string_agg(uuid_send(id), '') FROM made"
 )
-_HELD_AMONG = f"SELECT unique_key FROM {jobs.name} WHERE unique_key = ANY(string_to_array(%s, ','))"
+# Release 0.1.0 may still be enqueueing, and it makes no row for a key.
+_HELD_AMONG = f"SELECT unique_key FROM {jobs.name} WHERE unique_key = ANY(%s::text[])"
 _PRUNE_BATCH = 1000
 
 
@@ -53,13 +54,13 @@ def add_plan(dialect: Dialect, rows: Sequence[Named], ours: Database | None) -> 
     return holders
 
 
-def take_unused(tx: Tx, digests: Collection[str]) -> set[str]:
+def take_unused(tx: Tx, digests: Collection[str], meanwhile: Callable[[], object]) -> set[str]:
     """Locks those keys that nobody has or is taking, whose jobs can then be added like any others. PostgreSQL only."""
-    # In key order, as in `add_plan`.
-    made = tx.driver.execute(_TAKE_UNUSED, [tx.dialect.id_list(sorted(digests))]).fetchone()[0]
-    if not made:
-        return set()
-    return set(made.split(",")) - {key for (key,) in tx.driver.execute(_HELD_AMONG, [made])}
+    listed = [tx.dialect.id_list(sorted(digests))]  # in key order, as in `add_plan`
+    with tx.dialect.pipeline(tx):
+        made, held = tx.driver.execute(_TAKE_UNUSED, listed), tx.driver.execute(_HELD_AMONG, listed)
+        meanwhile()
+    return set((made.fetchone()[0] or b"").hex(" ", 16).split()).difference(key for (key,) in held)
 
 
 def lock_plan(dialect: Dialect, keys: Sequence[str], ours: Database | None) -> Plan[list[Record]]:

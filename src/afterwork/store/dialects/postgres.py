@@ -5,13 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import msgspec
 import psycopg
 import sqlalchemy as sa
-from psycopg.types.string import TextLoader
+from psycopg.types.string import BytesBinaryDumper, TextLoader
 from sqlalchemy import Column, ColumnElement, Engine, Executable, Index, Table, func, select, text
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
@@ -103,6 +103,7 @@ class Postgres(Dialect):
     def prepare_connection(self, driver: psycopg.Connection[Any]) -> None:
         driver.autocommit = True
         driver.adapters.register_loader("uuid", TextLoader)
+        driver.adapters.register_dumper(bytes, BytesBinaryDumper)  # or COPY would take one that is written in Python
         query = "SELECT pg_backend_pid(), current_schema(), current_setting('search_path')"
         [(pid, schema, path)] = driver.execute(query).fetchall()
         first = path.partition(",")[0].strip()
@@ -171,6 +172,9 @@ class Postgres(Dialect):
 
     def change(self, session: Session, compiled: Compiled, params: Params) -> Any:
         return _execute(session, compiled, params, binary=False)
+
+    def pipeline(self, session: Session) -> AbstractContextManager[None]:
+        return _pipeline(session.driver)
 
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]
