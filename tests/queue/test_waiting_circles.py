@@ -110,7 +110,9 @@ def test_a_member_that_commits_after_its_batch_was_cancelled_does_not_run(app):
 def test_a_thread_that_the_end_of_the_block_overtakes_is_refused(sqlite_app, monkeypatch):
     step, begun, ended = sqlite_app.task(name="step")(lambda: None), threading.Event(), threading.Event()
     encode = step.arguments.encode_and_read
-    monkeypatch.setattr(step.arguments, "encode_and_read", lambda *given: (begun.set(), ended.wait(30), encode(*given))[2])
+    monkeypatch.setattr(
+        step.arguments, "encode_and_read", lambda *given: (begun.set(), ended.wait(30), encode(*given))[2]
+    )
     with ThreadPoolExecutor(1) as thread:
         with sqlite_app.batch("run") as run:
             late = thread.submit(step.using(batch=run).enqueue)

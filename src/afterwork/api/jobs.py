@@ -156,17 +156,17 @@ class Jobs(JobReads):
                 raise _not_approvable(job)
             return job
 
-        if not self._enqueuer.mark_transaction():
+        if not self._enqueuer.transactions.mark():
             return approve_now()
         # What a framework's transaction rolls back must not have let the job start.
         record = self._enqueuer.uncommitted(checked)
         job = self._context.keyring.to_job(record) if record else self.get(checked)
         if job.status != Status.PENDING or job.approved_by or not job.needs_approval:
             raise _not_approvable(job)
-        return job if self._enqueuer.defer(approve_now) else approve_now()
+        return job if self._enqueuer.transactions.defer(approve_now) else approve_now()
 
     async def aapprove(self, job_id: JobId, *, by: str | None = None) -> Job:
-        return await self._enqueuer.off_loop(partial(self.approve, job_id, by=by))  # type: ignore[no-any-return]
+        return await self._enqueuer.off_loop(partial(self.approve, job_id, by=by))
 
     def retry(self, job_id: JobId, *, by: str | None = None) -> Job:
         """Makes a finished job pending again, whether it is archived or not."""

@@ -14,7 +14,7 @@ from afterwork.model.errors import Conflict, InvalidInput, JobNotFound
 from afterwork.model.ids import as_uuid, new_id
 from afterwork.model.record import Record
 from afterwork.model.text import check_name
-from afterwork.queue.marks import Mark
+from afterwork.queue.transactions import Mark
 from afterwork.store.batches import BatchRow
 from afterwork.store.dependencies import Target
 from afterwork.store.waits import waits_of
@@ -108,7 +108,7 @@ class BatchBlock:
         return [*map(self._collect_one, records)]
 
     def _mark(self) -> Mark | None:
-        return self._enqueuer.mark_transaction() if self._connection is None else None
+        return self._enqueuer.transactions.mark() if self._connection is None else None
 
     def _forget(self, ids: Sequence[str], batches: Sequence[BatchRow]) -> None:
         if self._contents:  # or else the block has ended, and the database forgets them

@@ -1,10 +1,9 @@
 """Writes new jobs, on our connection or the caller's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.context.current import current
@@ -13,8 +12,8 @@ from afterwork.model.record import Record
 from afterwork.queue.batch import BatchBlock
 from afterwork.queue.batcher import Batchers
 from afterwork.queue.insertion import Insertion, is_plain
-from afterwork.queue.marks import Mark
 from afterwork.queue.options import EnqueueOptions, TaskOptions
+from afterwork.queue.transactions import Make, Transactions
 from afterwork.store import callers, jobs, lone_jobs, unique_keys
 from afterwork.store.batches import BatchRow
 from afterwork.store.dialects.base import LOCK_WAIT
@@ -23,36 +22,14 @@ from afterwork.store.transaction import Tx
 
 _T = TypeVar("_T")
 
-# Records are made only once the database's clock has been read, which on a caller's connection is a step of the plan.
-Make = Callable[[], Iterable[Record]]
-
-
-class Holder(Protocol):
-    """The test sandbox, whose database is not the caller's. It keeps jobs until the caller has committed."""
-
-    def hold_for_framework(self, make: Make, batches: Sequence[BatchRow]) -> Sequence[Record] | None: ...
-
-    def plan(
-        self, make: Make, batches: Sequence[BatchRow], own_plan: Plan[Sequence[Record]], caller: callers.Caller
-    ) -> Plan[Sequence[Record]]: ...
-
-    def get(self, job_id: str) -> Record | None: ...
-
-    def defer(self, mark: Mark, action: Callable[[], object]) -> bool: ...
-
 
 class Enqueuer:
     """Each method returns what is stored: the new record, or the one that holds its unique key."""
 
-    # A framework sets these, so that an enqueue joins its transaction, on the thread that holds that.
-    join_transaction: Callable[[], AbstractContextManager[Any]] = staticmethod(nullcontext)
-    run_sync: Callable[[Callable[..., Any]], Callable[..., Awaitable[Any]]] | None = None
-    mark_transaction: Callable[[], Mark | None] = staticmethod(lambda: None)
-
     def __init__(self, context: ArchiveContext) -> None:
         self.context = context
         self.open_blocks: dict[str, BatchBlock] = {}
-        self.holder: Holder | None = None
+        self.transactions = Transactions()
         self._batchers = Batchers(self._write, self._start_alone)
 
     def add(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
@@ -61,32 +38,25 @@ class Enqueuer:
         return self.write(make, chosen.connection)
 
     def add_many(self, make: Make, chosen: EnqueueOptions, task: TaskOptions) -> list[str]:
-        if task.debounce or chosen.batch or chosen.after or self.holder:
+        if task.debounce or chosen.batch or chosen.after:
             return [record.id for record in self.add(make, chosen)]
-        with self._joined(chosen.connection) as joined:
-            if joined is not None:
-                return [record.id for record in self.write(make, joined)]
-        self.context.db.require_queue("enqueue")
+        if (stored := self._add_in_theirs(make, chosen.connection, ())) is not None:
+            return [record.id for record in stored]
         return self._stream(make, bool(task.unique_key))
 
     def add_in(self, tx: Tx, records: Sequence[Record], batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
         return tx.run(Insertion(self.context, tx).add(records, batches))
 
     def write(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
-        with self._joined(connection) as joined:
-            if joined is not None:
-                return self._run_on(callers.run, joined, make, batches)  # type: ignore[no-any-return]
-        self.context.db.require_queue("enqueue")
-        if self.holder and (held := self.holder.hold_for_framework(make, batches)) is not None:
-            return held
-        return self._write(list(make()), batches=batches)
+        stored = self._add_in_theirs(make, connection, batches)
+        return self._write(list(make()), batches=batches) if stored is None else stored
 
     async def aadd(self, make: Make, chosen: EnqueueOptions) -> Sequence[Record]:
         """For one job."""
         if block := self.block_for(chosen):
             return await self.beside_transaction(block.collect, list(make()), chosen.connection)
         # A job that names others can be refused for that, which must not fail those that share its write.
-        if chosen.connection is not None or self.run_sync or chosen.batch or chosen.after:
+        if chosen.connection is not None or self.transactions.run_sync or chosen.batch or chosen.after:
             return await self.awrite(make, chosen.connection)
         if self.context.db.fresh_identity is None:
             await asyncio.to_thread(self.context.db.require_queue, "enqueue")
@@ -96,18 +66,23 @@ class Enqueuer:
     async def aadd_many(self, make: Make, chosen: EnqueueOptions, task: TaskOptions) -> list[str]:
         if chosen.connection is not None and not self.block_for(chosen):
             return [record.id for record in await self.awrite(make, chosen.connection)]
-        return await self.off_loop(self.add_many, make, chosen, task)  # type: ignore[no-any-return]
+        return await self.off_loop(self.add_many, make, chosen, task)
 
     async def awrite(self, make: Make, connection: Any, batches: Sequence[BatchRow] = ()) -> Sequence[Record]:
         if connection is None:
-            return await self.off_loop(self.write, make, None, batches)  # type: ignore[no-any-return]
+            return await self.off_loop(self.write, make, None, batches)
         if callers.is_async(connection):
             return await self._run_on(callers.run_async, connection, make, batches)  # type: ignore[no-any-return]
         return self.write(make, connection, batches)  # a sync connection may belong to this thread
 
     async def beside_transaction(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Calls what does no I/O, but may ask for a mark."""
-        return await self.run_sync(function)(*arguments) if self.run_sync else function(*arguments)
+        run_sync = self.transactions.run_sync
+        return await run_sync(function)(*arguments) if run_sync else function(*arguments)
+
+    def off_loop(self, function: Callable[..., _T], *arguments: Any) -> Awaitable[_T]:
+        run_sync = self.transactions.run_sync
+        return run_sync(function)(*arguments) if run_sync else asyncio.to_thread(function, *arguments)
 
     def block_with(self, ids: Collection[str]) -> BatchBlock | None:
         """The open block that holds one of these jobs or batches."""
@@ -117,19 +92,7 @@ class Enqueuer:
         """A job that only an open block has, or the framework's transaction."""
         if block := self.block_with([job_id]):
             return block.get(job_id)
-        if self.holder:
-            return self.holder.get(job_id)
-        with self.join_transaction() as joined:
-            return None if joined is None else callers.run(self.context.db, joined, jobs.get_plan(job_id))
-
-    def defer(self, action: Callable[[], object]) -> bool:
-        """Leaves this until the framework's transaction has committed. Returns False if none is open."""
-        if (mark := self.mark_transaction()) is None:
-            return False
-        if self.holder:
-            return self.holder.defer(mark, action)
-        mark.on_commit(action)
-        return True
+        return self.transactions.get(self.context.db, job_id)
 
     def block_for(self, chosen: EnqueueOptions) -> BatchBlock | None:
         if not (chosen.batch or chosen.after):
@@ -142,15 +105,17 @@ class Enqueuer:
             )
         return self.block_with(chosen.after)
 
+    def _add_in_theirs(self, make: Make, connection: Any, batches: Sequence[BatchRow]) -> Sequence[Record] | None:
+        """Returns None if the caller has no transaction, and the jobs are still to be written."""
+        with self.transactions.join() if connection is None else nullcontext(connection) as joined:
+            if joined is not None:
+                return self._run_on(callers.run, joined, make, batches)  # type: ignore[no-any-return]
+        self.context.db.require_queue("enqueue")
+        return self.transactions.hold(make, batches)
+
     def _run_on(self, run: Callable[..., Any], connection: Any, make: Make, batches: Sequence[BatchRow]) -> Any:
-        divert = self.holder and partial(self.holder.plan, make, batches)
-        return run(self.context.db, connection, self._callers_plan(make, batches), divert)
-
-    def _joined(self, connection: Any) -> AbstractContextManager[Any]:
-        return nullcontext(connection) if connection is not None else self.join_transaction()
-
-    def off_loop(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
-        return self.run_sync(function)(*arguments) if self.run_sync else asyncio.to_thread(function, *arguments)
+        plan, divert = self._callers_plan(make, batches), self.transactions.divert(make, batches)
+        return run(self.context.db, connection, plan, divert)
 
     def _write(
         self, records: Sequence[Record], key_wait: float = LOCK_WAIT, batches: Sequence[BatchRow] = ()

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,12 +11,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from afterwork.model.record import Record
-from afterwork.queue.enqueue import Enqueuer, Make
+from afterwork.queue.enqueue import Enqueuer
 from afterwork.queue.insertion import is_plain
-from afterwork.queue.marks import Mark
+from afterwork.queue.transactions import Make, Mark, Transactions
 from afterwork.store import callers
 from afterwork.store.batches import BatchRow
 from afterwork.store.commit_marks import CommitMarks
+from afterwork.store.database import Database
 from afterwork.store.session import Plan
 from afterwork.store.transaction import Tx
 
@@ -37,14 +38,15 @@ class _Tried(Exception):
     """Rolls a trial back."""
 
 
-class HeldJobs:
+class HeldJobs(Transactions):
     def __init__(self, enqueuer: Enqueuer) -> None:
         self._enqueuer, self._context = enqueuer, enqueuer.context
+        self._outer, self.run_sync = enqueuer.transactions, enqueuer.transactions.run_sync
         self._marks = CommitMarks()
         self._held: dict[_Enqueue, None] = {}
         self._lock, self._busy, self._pid = threading.RLock(), False, os.getpid()
         # A transaction that is open around the sandbox will not end in it, so it counts as none.
-        self._floor = mark.depth if (mark := enqueuer.mark_transaction()) else 0
+        self._floor = mark.depth if (mark := self.mark()) else 0
 
     def close(self) -> None:
         self._marks.close()
@@ -61,9 +63,14 @@ class HeldJobs:
                     add = partial(self._enqueuer.add_in, records=one.records, batches=one.batches)
                     one.instead() if one.instead else self._context.db.write(add)
 
-    def hold_for_framework(self, make: Make, batches: Sequence[BatchRow]) -> Sequence[Record] | None:
-        """Returns None if no transaction is open."""
-        mark = self._enqueuer.mark_transaction()
+    def join(self) -> AbstractContextManager[Any]:
+        return self._outer.join()
+
+    def mark(self) -> Mark | None:
+        return self._outer.mark()
+
+    def hold(self, make: Make, batches: Sequence[BatchRow]) -> Sequence[Record] | None:
+        mark = self.mark()
         if mark is None or mark.depth <= self._floor:
             return None
         self._note_fork()
@@ -72,12 +79,16 @@ class HeldJobs:
         self._hold(new, mark)
         return stored
 
-    def defer(self, mark: Mark, action: Callable[[], object]) -> bool:
-        if is_open := mark.depth > self._floor:
-            self._hold(_Enqueue((), (), mark, action), mark)
-        return is_open
+    def defer(self, action: Callable[[], object]) -> bool:
+        if (mark := self.mark()) is None or mark.depth <= self._floor:
+            return False
+        self._hold(_Enqueue((), (), mark, action), mark)
+        return True
 
-    def plan(
+    def divert(self, make: Make, batches: Sequence[BatchRow]) -> callers.Divert[Sequence[Record]]:
+        return partial(self._plan, make, batches)
+
+    def _plan(
         self, make: Make, batches: Sequence[BatchRow], own_plan: Plan[Sequence[Record]], caller: callers.Caller
     ) -> Plan[Sequence[Record]]:
         if caller.backend == "sqlite" and (yield from callers.other_file_plan(self._context.db)) is None:
@@ -91,8 +102,7 @@ class HeldJobs:
             self._held[new] = None
         return stored
 
-    def get(self, job_id: str) -> Record | None:
-        """A job of the framework's open transaction."""
+    def get(self, database: Database, job_id: str) -> Record | None:
         held = [one for one in [*self._held] if job_id in one.names and not isinstance(one.mark, int)]
         return next((record for one in held for record in one.records if record.id == job_id), None)
 

@@ -20,8 +20,8 @@ from afterwork.model.instants import span
 from afterwork.model.job import Job
 from afterwork.model.results import PassResult
 from afterwork.model.values import encode_value
-from afterwork.queue.enqueue import Holder
 from afterwork.queue.task import Task
+from afterwork.queue.transactions import Transactions
 from afterwork.testing.held import HeldJobs
 from afterwork.testing.lifespans import Lifespans, running_aside
 from afterwork.worker.attempts import Attempts, Ending
@@ -53,7 +53,7 @@ class Sandbox:
         self._can_wait_at_exit = not _is_on_a_loop()
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="afterwork-"))
-            stack.callback(self._restore, app.settings, self.clock.offset, app.enqueuer.holder)
+            stack.callback(self._restore, app.settings, self.clock.offset, app.enqueuer.transactions)
             tiers = {
                 name: replace(tier, url=f"sqlite:///{Path(folder, f'{position}.db')}")
                 for position, (name, tier) in enumerate(app.settings.tiers.items())
@@ -61,7 +61,7 @@ class Sandbox:
             app.reconnect(replace(app.settings, tiers=tiers))
             app.migrate()
             app.parts.scheduler.store_declared()
-            app.enqueuer.holder = self._held = HeldJobs(app.enqueuer)
+            app.enqueuer.transactions = self._held = HeldJobs(app.enqueuer)
             app.context.db.before_use = self._held.add_committed
             stack.callback(self._held.close)
             stack.callback(app.parts.hooks.remove, app.around_job(self._add_committed_after))
@@ -83,8 +83,8 @@ class Sandbox:
         with self._stack:
             await self._open.aleave()
 
-    def _restore(self, settings: Settings, offset: int, outer: Holder | None) -> None:
-        self.clock.offset, self.app.enqueuer.holder = offset, outer
+    def _restore(self, settings: Settings, offset: int, outer: Transactions) -> None:
+        self.clock.offset, self.app.enqueuer.transactions = offset, outer
         self.app.reconnect(settings)
         if isinstance(outer, HeldJobs):
             self.app.context.db.before_use = outer.add_committed
@@ -177,7 +177,7 @@ class Sandbox:
             return stop.value  # type: ignore[no-any-return]
 
     async def _aside(self, attempts: Attempts, job: RunningJob) -> Ending:
-        return await self.app.enqueuer.off_loop(attempts.call, job)  # type: ignore[no-any-return]
+        return await self.app.enqueuer.off_loop(attempts.call, job)
 
     def _call(self, job: RunningJob) -> Ending:
         loop = self._open.loop

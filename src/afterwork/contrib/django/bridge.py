@@ -19,6 +19,7 @@ from afterwork.contrib.django.options import BackendOptions
 from afterwork.contrib.django.running import runner_of
 from afterwork.contrib.django.transactions import driver_of, holds_sqlite_lock, in_transaction, on_thread_of_transaction
 from afterwork.model.errors import ConfigError, Conflict, InvalidInput
+from afterwork.queue.transactions import Mark, Transactions
 
 
 class Bridge:
@@ -29,9 +30,7 @@ class Bridge:
         self._app = App(self._url, settings=self.options.app_settings)
         self._app.around_job(around_sync_job)
         self._app.parts.forks.before_fork.append(close_before_fork)
-        self._app.enqueuer.join_transaction = self._join_transaction
-        self._app.enqueuer.run_sync = partial(on_thread_of_transaction, lambda: in_transaction(self.connection))
-        self._app.enqueuer.mark_transaction = lambda: mark_of(self.connection)
+        self._app.enqueuer.transactions = _DjangoTransactions(self)
         self._registered: set[str] = set()
         self._discovered = False
         self._lock = threading.Lock()
@@ -81,10 +80,6 @@ class Bridge:
             )
         return nullcontext()
 
-    def _join_transaction(self) -> AbstractContextManager[Any]:
-        _ = self.app  # a task that was declared at import must follow Django to its test database
-        return self.lend_connection() if in_transaction(self.connection) else nullcontext()
-
     def _refuse_own_lock(self) -> None:
         if holds_sqlite_lock(self.connection) and self._app.settings.url == self._url:
             raise Conflict(
@@ -101,6 +96,20 @@ class Bridge:
         except InvalidInput as error:
             raise ConfigError(f"Task {name}: {error}") from None
         self._registered.add(name)
+
+
+class _DjangoTransactions(Transactions):
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+        self.run_sync = partial(on_thread_of_transaction, lambda: in_transaction(bridge.connection))
+
+    def join(self) -> AbstractContextManager[Any]:
+        bridge = self._bridge
+        _ = bridge.app  # a task that was declared at import must follow Django to its test database
+        return bridge.lend_connection() if in_transaction(bridge.connection) else nullcontext()
+
+    def mark(self) -> Mark | None:
+        return mark_of(self._bridge.connection)
 
 
 _bridges: dict[str, Bridge] = {}
