@@ -1,9 +1,12 @@
 """On PostgreSQL a transaction begins in the round trip of its first statement, whichever way that is sent."""
 
+from select import select as wait_for_input
+
 import pytest
 from sqlalchemy import insert, select, text
 
-from afterwork.model.errors import DatabaseError, DatabaseTimeout
+from afterwork.model.errors import DatabaseError, DatabaseTimeout, DatabaseUnavailable
+from afterwork.store.dialects import postgres
 from afterwork.store.tables import meta
 
 ADD = insert(meta).values(name="test", value="1")
@@ -11,6 +14,7 @@ WAYS = {
     "compiled": lambda tx: tx.dialect.change(tx, tx.dialect.compile(ADD), {}),
     "built": lambda tx: tx.execute(ADD),
     "bulk": lambda tx: tx.insert(meta, ("name", "value"), [("test", "1"), ("other", "2")]),
+    "many": lambda tx: tx.execute(insert(meta), [{"name": name, "value": "1"} for name in ("test", "other")]),
 }
 
 
@@ -51,3 +55,36 @@ def test_the_first_statement_waits_no_longer_for_a_lock_than_it_may(make_app, ne
     database, lock = make_app(new_database("postgresql")).context.db, "SELECT 1 FROM afterwork_meta FOR UPDATE"
     with pytest.raises(DatabaseTimeout):
         database.write(lambda tx: (fetch(tx, lock), database.write(lambda other: fetch(other, lock), 0.01)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_process_that_freezes_after_its_first_statement_loses_its_locks(make_app, new_database, monkeypatch, way):
+    database = make_app(new_database("postgresql")).context.db
+    monkeypatch.setitem(postgres._BEGIN["write"][1], "idle_in_transaction_session_timeout", "300ms")
+
+    def freeze(tx):
+        WAYS[way](tx)
+        assert wait_for_input([tx.driver.fileno()], [], [], 10)[0], "the server still waits"
+
+    with pytest.raises(DatabaseUnavailable):
+        database.write(freeze)
+    assert stored(database) is None
+
+
+def test_a_first_statement_may_be_larger_than_a_socket_holds(make_app, new_database):
+    database, large = make_app(new_database("postgresql")).context.db, "x" * 20_000_000
+    measure = database.dialect.compile(text("SELECT length(:given)").bindparams(given=""))
+    assert database.write(lambda tx: tx.dialect.fetch(tx, measure, {"given": large})) == [(len(large),)]
+
+
+def test_a_connection_that_dies_in_its_first_statement_is_replaced_quietly(make_app, new_database, caplog):
+    database = make_app(new_database("postgresql")).context.db
+    for use in database.probe, database.write:
+        with pytest.raises(DatabaseUnavailable):
+            use(lambda tx: fetch(tx, "SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(20)"))
+        assert use(lambda tx: fetch(tx, "SELECT 1")) == [(1,)]
+    assert not caplog.records
+
+
+def test_the_tested_release_of_the_driver_saves_the_round_trip():
+    assert postgres.has_pipeline()

@@ -31,6 +31,7 @@ from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import LOCK_WAIT, Columns, Compiled, Dialect, Mode, Names, Take, on_conflict
 from afterwork.store.dialects.postgres_inserter import PostgresInserter, check, insert_sql
+from afterwork.store.dialects.postgres_pipeline import execute_many, has_pipeline, one_round_trip
 from afterwork.store.session import Opening, Params, Session
 
 _MIGRATION_LOCK = int.from_bytes(b"afterwrk")
@@ -80,6 +81,8 @@ class Postgres(Dialect):
         engine.dialect.use_native_hstore = False  # type: ignore[attr-defined]  # it costs two round trips to look for
         sa.event.listen(engine, "connect", _note_role)
         sa.event.listen(engine, "checkout", leave_if_demoted)
+        if has_pipeline():
+            sa.event.listen(engine, "do_executemany", execute_many)
         return engine
 
     def connect_args(self) -> dict[str, Any]:
@@ -276,35 +279,19 @@ def _opening_statements(opening: Opening) -> tuple[str, dict[str, str]]:
 
 def _execute(session: Session, compiled: Compiled, params: Params, binary: bool) -> Any:
     """The first statement of a transaction goes in one round trip with its BEGIN."""
-    opening = session.take_opening() if psycopg.capabilities.has_pipeline() else None  # libpq 13 has none
+    opening = session.take_opening() if has_pipeline() else None
     driver, values = session.driver, {**compiled.defaults, **params}
     if opening is None:
         return driver.execute(compiled.sql, values, prepare=True, binary=binary)
     begin, settings = _opening_statements(opening)
     configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-    with _pipeline(driver):
+    with one_round_trip(driver):
         if opening.mode == "probe":  # a pipeline is a transaction by itself, which saves the COMMIT's trip too
             session.opening = opening
         else:
             driver.execute(begin)
         driver.execute(configure, prepare=True)
         return driver.execute(compiled.sql, values, prepare=True, binary=binary)
-
-
-@contextmanager
-def _pipeline(driver: psycopg.Connection[Any]) -> Iterator[None]:
-    """Raises only the first error. The driver would log a warning for those that follow from it."""
-    errors = []
-    try:
-        with driver.pipeline():
-            try:
-                yield
-            except psycopg.Error as error:
-                errors.append(error)
-    except psycopg.Error as error:
-        errors.append(error)
-    if errors:
-        raise errors[0]
 
 
 def _refuses_writes(driver: psycopg.Connection[Any]) -> bool:

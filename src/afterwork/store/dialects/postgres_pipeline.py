@@ -1,0 +1,47 @@
+"""Sends several statements to PostgreSQL in one write, which ends with their Sync.
+
+psycopg's own pipeline writes each by itself, and a Flush after the Sync. Only straight after a Sync does the server
+count a transaction as idle, so a client that froze then would keep its locks for ever.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg import generators
+from psycopg.abc import PQGen
+
+# The methods below are private to psycopg, so any other release gets a round trip more.
+_KNOWN_RELEASES = ("3.2.", "3.3.")
+
+
+class _Pipeline(psycopg.Pipeline):
+    def _communicate_gen(self) -> PQGen[None]:
+        yield from ()
+
+    def _exit_gen(self) -> PQGen[None]:
+        self._enqueue_sync()
+        while self.command_queue:
+            self.command_queue.popleft()()
+        yield from generators.send(self.pgconn)
+        yield from self._fetch_gen(flush=False)
+
+
+def has_pipeline() -> bool:
+    return psycopg.__version__.startswith(_KNOWN_RELEASES) and psycopg.capabilities.has_pipeline()  # libpq 13 has none
+
+
+@contextmanager
+def one_round_trip(driver: psycopg.Connection[Any]) -> Iterator[None]:
+    """Nothing is sent before the block ends. That raises the first error, and fills the cursors."""
+    with driver.pipeline() as pipeline:
+        pipeline.__class__ = _Pipeline
+        yield
+
+
+def execute_many(cursor: psycopg.Cursor[Any], statement: Any, rows: Any, _context: object) -> bool:
+    """In place of SQLAlchemy's call, for which psycopg would open a pipeline of its own."""
+    with one_round_trip(cursor.connection):
+        cursor.executemany(statement, rows)
+    return True
