@@ -8,6 +8,7 @@ from sqlalchemy import insert, select, text
 from afterwork.model.errors import DatabaseError, DatabaseTimeout, DatabaseUnavailable
 from afterwork.store.dialects import postgres
 from afterwork.store.tables import meta
+from support import wait_until
 
 ADD = insert(meta).values(name="test", value="1")
 WAYS = {
@@ -84,6 +85,24 @@ def test_a_connection_that_dies_in_its_first_statement_is_replaced_quietly(make_
             use(lambda tx: fetch(tx, "SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(20)"))
         assert use(lambda tx: fetch(tx, "SELECT 1")) == [(1,)]
     assert not caplog.records
+
+
+@pytest.mark.parametrize("pipelines", [True, False])
+def test_a_pipeline_works_on_what_was_sent_before_its_block_ends(make_app, new_database, monkeypatch, pipelines):
+    if not pipelines:
+        monkeypatch.setattr("psycopg.capabilities.has_pipeline", lambda check=False: False)
+        monkeypatch.delattr("psycopg.Connection.pipeline")
+    database = make_app(new_database("postgresql"), migrate=False).context.db
+
+    def lock(tx):
+        with tx.dialect.pipeline(tx) as send:
+            cursor = tx.driver.execute("SELECT 7 FROM pg_advisory_xact_lock(7)")
+            send()
+            wait_until(lambda: not database._run(lambda other: other.scalar(is_free), None))
+        return cursor.fetchall()
+
+    is_free = text("SELECT count(*) = 0 FROM pg_locks WHERE locktype = 'advisory' AND objid = 7")
+    assert database._run(lock, "write") == [(7,)]
 
 
 def test_the_tested_release_of_the_driver_saves_the_round_trip():

@@ -57,8 +57,9 @@ def add_plan(dialect: Dialect, rows: Sequence[Named], ours: Database | None) -> 
 def take_unused(tx: Tx, digests: Collection[str], meanwhile: Callable[[], object]) -> set[str]:
     """Locks those keys that nobody has or is taking, whose jobs can then be added like any others. PostgreSQL only."""
     listed = [tx.dialect.id_list(sorted(digests))]  # in key order, as in `add_plan`
-    with tx.dialect.pipeline(tx):
+    with tx.dialect.pipeline(tx) as send:
         made, held = tx.driver.execute(_TAKE_UNUSED, listed), tx.driver.execute(_HELD_AMONG, listed)
+        send()
         meanwhile()
     return set((made.fetchone()[0] or b"").hex(" ", 16).split()).difference(key for (key,) in held)
 

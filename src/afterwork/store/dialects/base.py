@@ -116,9 +116,9 @@ class Dialect(ABC):
         cursor.execute(compiled.sql, {**compiled.defaults, **params})
         return cursor
 
-    def pipeline(self, session: Session) -> AbstractContextManager[None]:
-        """Where the database can, statements in this block do not wait for their answers until it ends."""
-        return nullcontext()
+    def pipeline(self, session: Session) -> AbstractContextManager[Callable[[], None]]:
+        """Where the database can, the function sends the block's statements, and only its end waits for the answers."""
+        return nullcontext(lambda: None)
 
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         return self.among_listed(column, None, self.id_list(ids))

@@ -176,8 +176,8 @@ class Postgres(Dialect):
     def change(self, session: Session, compiled: Compiled, params: Params) -> Any:
         return _execute(session, compiled, params, binary=False)
 
-    def pipeline(self, session: Session) -> AbstractContextManager[None]:
-        return _pipeline(session.driver)
+    def pipeline(self, session: Session) -> AbstractContextManager[Callable[[], None]]:
+        return one_round_trip(session.driver) if has_pipeline() else super().pipeline(session)
 
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]

@@ -4,9 +4,9 @@ psycopg's own pipeline writes each by itself, and a Flush after the Sync. Only s
 count a transaction as idle, so a client that froze then would keep its locks for ever.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from psycopg import generators
@@ -20,11 +20,15 @@ class _Pipeline(psycopg.Pipeline):
     def _communicate_gen(self) -> PQGen[None]:
         yield from ()
 
+    def send_gen(self) -> PQGen[None]:
+        if self.command_queue:
+            self._enqueue_sync()
+            while self.command_queue:
+                self.command_queue.popleft()()
+            yield from generators.send(self.pgconn)
+
     def _exit_gen(self) -> PQGen[None]:
-        self._enqueue_sync()
-        while self.command_queue:
-            self.command_queue.popleft()()
-        yield from generators.send(self.pgconn)
+        yield from self.send_gen()
         yield from self._fetch_gen(flush=False)
 
 
@@ -33,11 +37,11 @@ def has_pipeline() -> bool:
 
 
 @contextmanager
-def one_round_trip(driver: psycopg.Connection[Any]) -> Iterator[None]:
-    """Nothing is sent before the block ends. That raises the first error, and fills the cursors."""
+def one_round_trip(driver: psycopg.Connection[Any]) -> Iterator[Callable[[], None]]:
+    """The block's end sends, raises the first error and fills the cursors. It gives a function that sends sooner."""
     with driver.pipeline() as pipeline:
         pipeline.__class__ = _Pipeline
-        yield
+        yield lambda: driver.wait(cast(_Pipeline, pipeline).send_gen())
 
 
 def execute_many(cursor: psycopg.Cursor[Any], statement: Any, rows: Any, _context: object) -> bool:
