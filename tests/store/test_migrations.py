@@ -6,14 +6,14 @@ import os
 import signal
 import sqlite3
 import subprocess
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
 import pytest
 import sqlalchemy
 
-from afterwork import App, DatabaseError, NotMigrated, UnsupportedFormat
+from afterwork import App, DatabaseError, DatabaseUnavailable, NotMigrated, UnsupportedFormat
 from afterwork.archive.query.get import get_job
 from afterwork.model.record import encode_record
 from afterwork.store import database, jobs, migrations
@@ -119,6 +119,24 @@ def test_a_migration_that_is_killed_at_any_step_is_finished_by_the_next(released
         killed += 1
     assert (status, any(app.migrate(check=True).values())) == (0, False) and killed > 6
     assert ids(app.jobs.find()) == [job["id"] for job in expected["jobs"]] and app.archive.verify().ok
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+@pytest.mark.parametrize("expected", [KeyboardInterrupt, DatabaseUnavailable])
+def test_a_migration_that_loses_its_connection_says_why(make_app, url, kind, expected):
+    def cut(cursor, statement, *_):
+        if statement.startswith("CREATE TABLE"):
+            if expected is KeyboardInterrupt:
+                raise KeyboardInterrupt
+            with suppress(app.context.db.dialect.driver_error):
+                cursor.execute(end_session)
+
+    end_session = "KILL CONNECTION_ID()" if kind == "mysql" else "SELECT pg_terminate_backend(pg_backend_pid())"
+    app = make_app(url, migrate=False)
+    sqlalchemy.event.listen(app.context.db.engine, "do_execute", cut)
+    with pytest.raises(expected):
+        app.migrate()
+    assert make_app(url).jobs.list() == []
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

@@ -129,8 +129,9 @@ class MySQL(Dialect):
             yield
             self.run(session, "COMMIT")  # before the next process looks
         finally:
-            self.run(session, f"SET lock_wait_timeout = {LOCK_WAIT:.0f}")
-            session.execute(text(f"SELECT RELEASE_LOCK({_LOCK_NAME})"))
+            if not session.connection.invalidated:  # or else the lock has gone with the connection
+                self.run(session, f"SET lock_wait_timeout = {LOCK_WAIT:.0f}")
+                session.execute(text(f"SELECT RELEASE_LOCK({_LOCK_NAME})"))
 
     def using(self, query: Any, index: Index) -> Any:
         # A filesort would lock every candidate row.
