@@ -28,18 +28,20 @@ _NO_SUCH_SAVEPOINT = 1305
 class CommitMarks:
     def __init__(self) -> None:
         self._committed: set[int] = set()
-        self._files: set[str] = set()
+        self._files: dict[str, int] = {}  # each with the last row that was read from it
         self._watched: dict[int, Any] = {}  # kept, so that no other object gets the same id
         self._undo: list[Callable[[], object]] = []
 
     def committed(self) -> set[int]:
-        for path in [*self._files]:
+        for path, last in [*self._files.items()]:
             with closing(sqlite3.connect(path)) as reader:
-                self._committed.update(mark for (mark,) in reader.execute(_SELECT))
+                marks = dict(reader.execute(f"SELECT rowid, mark FROM {_NAME} WHERE rowid > ?", [last]))
+            self._committed.update(marks.values())
+            self._files[path] = max(marks, default=last)
         return self._committed
 
-    def standing_plan(self, backend: str, connection: Any, given: Any) -> Plan[set[int]]:
-        """Begins to watch, and returns the marks that this connection sees. `given` may be the Session around it."""
+    def watch_plan(self, backend: str, connection: Any, given: Any) -> Plan[None]:
+        """`given` may be the Session around the connection."""
         if backend == "sqlite":
             yield from self._attach()
         else:
@@ -47,6 +49,9 @@ class CommitMarks:
             self._watch(connection)
         if isinstance(bound := getattr(given, "bind", None), Connection) and self._is_new(given):
             self._listen(given, "after_commit", partial(self._note_session_commit, bound))
+
+    def standing_plan(self) -> Plan[set[int]]:
+        """The marks that a watched connection sees."""
         return {mark for (mark,) in (yield text(_SELECT), None)}
 
     def add_plan(self, backend: str, connection: Any) -> Plan[int]:
@@ -73,7 +78,7 @@ class CommitMarks:
             with closing(sqlite3.connect(path)) as maker:
                 maker.executescript(f"PRAGMA journal_mode = WAL; CREATE TABLE {_NAME} (mark BIGINT)")
             yield text(f"ATTACH :path AS {_NAME}").bindparams(path=path), None
-        self._files.add(path)
+        self._files.setdefault(path, 0)
 
     def _watch(self, connection: Any) -> None:
         driver = _driver(connection)

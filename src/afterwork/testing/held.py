@@ -94,8 +94,9 @@ class HeldJobs(Transactions):
         if caller.backend == "sqlite" and (yield from callers.other_file_plan(self._context.db)) is None:
             return (yield from own_plan)
         self._note_fork()
-        standing = yield from self._marks.standing_plan(*caller)
+        yield from self._marks.watch_plan(*caller)
         new = _Enqueue(list(make()), batches)
+        standing = (yield from self._marks.standing_plan()) if self._named_by(new) else set()
         stored = self._try(new, lambda one: one.mark in standing)
         if new.names:
             new.mark = yield from self._marks.add_plan(caller.backend, caller.connection)
@@ -114,13 +115,16 @@ class HeldJobs(Transactions):
         if self._pid != os.getpid():  # the parent adds its own
             self._held, self._lock, self._busy, self._pid = {}, threading.RLock(), False, os.getpid()
 
+    def _named_by(self, new: _Enqueue) -> list[_Enqueue]:
+        named = {name for record in new.records for name in (record.unique_key, *record.depends_on) if name}
+        return [one for one in [*self._held] if not named.isdisjoint(one.names)] if named else []
+
     def _try(self, new: _Enqueue, is_visible: Callable[[_Enqueue], Any]) -> Sequence[Record]:
         """Answers or refuses as the database would, after the earlier enqueues of that transaction which it names."""
         if all(is_plain(record) and not record.unique_key for record in new.records):
             return new.records
         self.add_committed()
-        named = {name for record in new.records for name in (record.unique_key, *record.depends_on)}
-        earlier = [one for one in [*self._held] if not named.isdisjoint(one.names) and is_visible(one)]
+        earlier = [*filter(is_visible, self._named_by(new))]
 
         def work(tx: Tx) -> Any:
             for one in earlier:
