@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ _SIGNED_ACTIONS = DESTROYING | {"archive", "move", "release", "reconcile"}
 RECEIPT_SIZE = 8  # bytes for each row
 
 # What a digest covers. The checksum stands for the body. This list must never change.
-_DIGESTED = (
+_digested = attrgetter(
     *("salt", "id", "format", "queue", "status", "created_min", "created_max", "finished_min", "finished_max"),
     *("archived_min", "archived_at", "reason", "archived_by", "original_bytes", "stored_bytes", "codec", "checksum"),
     "encrypted",
@@ -128,6 +129,6 @@ def digest_of(*values: object) -> str:
 
 
 def listed(header: Segment) -> Listed:
-    digest = digest_of(*[getattr(header, name) for name in _DIGESTED], header.jobs + len(header.removed))
+    digest = digest_of(*_digested(header), header.jobs + len(header.removed))
     marks = digest_of(header.salt, sorted(header.removed)) if header.removed else ""
     return Listed(digest, header.jobs, header.tier, marks)

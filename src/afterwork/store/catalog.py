@@ -15,6 +15,7 @@ from afterwork.model.segment import ALL_REDACTED, Locator, Segment, SegmentIndex
 from afterwork.store import ledger
 from afterwork.store.database import Database
 from afterwork.store.dialects.base import Compiled, Dialect
+from afterwork.store.statements import Statement
 from afterwork.store.tables import bodies, locators, segments
 from afterwork.store.transaction import Tx
 
@@ -24,6 +25,7 @@ _PAGE = 1000
 # A filter of odd length is from release 0.1.0, which hashed values as they were spelt, so it may hide a match.
 LACKS_VALUE_BLOOM = segments.c.value_bloom.is_(None) | (func.length(segments.c.value_bloom) % 2 == 1)
 UNREDACTED = segments.c.value_bloom.is_(None) | (segments.c.value_bloom != ALL_REDACTED)
+_delete_locators = Statement(lambda dialect: delete(locators).where(dialect.among_listed(locators.c.segment_id, "ids")))
 
 
 class Totals(NamedTuple):
@@ -73,13 +75,13 @@ def discard(tx: Tx, headers: Sequence[Segment]) -> None:
     ids = [header.id for header in headers]
     if ids:
         tx.delete(segments, ids)
-        tx.execute(delete(locators).where(tx.among(locators.c.segment_id, ids)))
+        _delete_locators(tx, ids)
         tx.delete(bodies, [header.id for header in headers if header.tier == LOCAL])
 
 
 def discard_remains(tx: Tx, segment_id: str) -> None:
     """Removes what a header has left behind that was deleted by hand."""
-    tx.execute(delete(locators).where(locators.c.segment_id == segment_id))
+    _delete_locators(tx, [segment_id])
     tx.delete(bodies, [segment_id])
 
 

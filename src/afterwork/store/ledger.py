@@ -1,8 +1,6 @@
 """The ledger. Whatever changes the history notes so on its transaction, which appends one entry as it commits."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import bindparam, delete, func, select, update
@@ -11,12 +9,23 @@ from afterwork.model.errors import MissingKey
 from afterwork.model.ledger import Entry, Head, Listed, Stored, listed
 from afterwork.model.segment import Segment
 from afterwork.model.signing import NO_KEY, signer_for
-from afterwork.store.dialects.base import Compiled, Dialect
+from afterwork.store.statements import Statement
 from afterwork.store.tables import ledger, meta, segments
 from afterwork.store.transaction import Tx
 
 _PAGE = 200
 _HEAD = select(meta.c.value).where(meta.c.name == "ledger")
+# Compiled once, because they run while other archivers wait for the head.
+_lock_head = Statement(lambda _: _HEAD.with_for_update())
+_insert = Statement(lambda _: ledger.insert())
+_move_head = Statement(lambda _: update(meta).where(meta.c.name == "ledger").values(value=bindparam("head")))
+_point = Statement(
+    lambda dialect: (
+        dialect.by_id(update(segments))
+        .where(dialect.among_listed(segments.c.id, "ids"))
+        .values(entry=bindparam("number"))
+    )
+)
 
 
 class Pending:
@@ -52,7 +61,7 @@ def discard_pending(tx: Tx) -> None:
 
 
 def head(tx: Tx, *, lock: bool = False) -> Head:
-    rows = tx.dialect.fetch(tx, _statements(tx.dialect).lock, {}) if lock else tx.rows(_HEAD)
+    rows = _lock_head.run(tx) if lock else tx.rows(_HEAD)
     number, *rest = (rows[0][0] if rows else "").split(" ")
     return Head(int(number), *rest[:2]) if number.isdecimal() else Head()
 
@@ -76,16 +85,13 @@ def append(tx: Tx, last: Head, entry: Entry, *, weakens: bool = False) -> Head:
 
 def extend(tx: Tx, entries: Sequence[Stored], last: Head) -> None:
     for one in entries:
-        tx.dialect.change(tx, _statements(tx.dialect).insert, dict(zip(ledger.c.keys(), one, strict=True)))
-    tx.dialect.change(tx, _statements(tx.dialect).move_head, {"head": " ".join(map(str, last))})
+        _insert.run(tx, **dict(zip(ledger.c.keys(), one, strict=True)))
+    _move_head.run(tx, head=" ".join(map(str, last)))
 
 
 def point_at(tx: Tx, number: int, segment_ids: Iterable[str]) -> None:
     """Notes on these segments which entry lists them."""
-    if len(ids := list(segment_ids)) == 1:
-        tx.dialect.change(tx, _statements(tx.dialect).point, {"number": number, "segment_id": ids[0]})
-    elif ids:
-        tx.execute(tx.dialect.by_id(update(segments)).where(tx.among(segments.c.id, ids)).values(entry=number))
+    _point(tx, segment_ids, number=number)
 
 
 def cut_after(tx: Tx, number: int) -> None:
@@ -127,18 +133,3 @@ def unlisted(tx: Tx, headers: Sequence[Segment]) -> list[Segment]:
     if None in entry_of.values() and not head(tx).number:
         entry_of = {name: number for name, number in entry_of.items() if number is not None}
     return [header for header in headers if header.id in entry_of and vouched.get(header.id) != listed(header)]
-
-
-class _Statements(NamedTuple):
-    lock: Compiled
-    insert: Compiled
-    move_head: Compiled
-    point: Compiled
-
-
-@lru_cache(16)
-def _statements(dialect: Dialect) -> _Statements:
-    # Compiled once, because they run while other archivers wait for the head.
-    move_head = update(meta).where(meta.c.name == "ledger").values(value=bindparam("head"))
-    point = update(segments).where(segments.c.id == bindparam("segment_id")).values(entry=bindparam("number"))
-    return _Statements(*map(dialect.compile, (_HEAD.with_for_update(), ledger.insert(), move_head, point)))

@@ -244,3 +244,20 @@ def test_a_row_that_was_locked_for_a_moment_is_not_left_behind(app):
         policy = ArchivalPolicy(archive_after="0s", batch_size=50)
         result = app.archive.run(policy=policy, on_progress=lambda *_: other.exec_driver_sql("ROLLBACK"))
     assert (result.jobs_archived, count(app, "finished")) == (300, 0)
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mysql"])
+def test_a_backlog_goes_several_batches_to_a_transaction_unless_their_size_is_set(app, monkeypatch):
+    monkeypatch.setattr(ArchivalPolicy, "batch_size", 10)
+
+    def archive(**options):
+        made = add_finished(app, 95)
+        app.archive.run(policy=ArchivalPolicy(archive_after="0s", **options))
+        assert sorted(ids(app.archive.list(limit=100))) == made and app.archive.verify().jobs == 95
+        assert app.archive.history()[0].jobs == 95
+        sizes = sql(app, "SELECT MAX(jobs), SUM(jobs) FROM afterwork_segments GROUP BY entry")
+        assert app.archive.purge(older_than="0s").jobs_purged == 95
+        return tuple(map(max, zip(*sizes, strict=True)))
+
+    assert archive() == (10, 40)
+    assert archive(batch_size=10) == (10, 10)

@@ -145,9 +145,10 @@ def line_under(header: Stamp, record: Record, stamp: Stamp) -> bytes:
     return encode_record(replace(record, archived_at=at, archived_by=by))
 
 
-def store_locally(tx: Tx, sealed: Sealed) -> None:
-    catalog.add(tx, [(sealed.header, sealed.segment_index)])
-    catalog.add_body(tx, sealed.header.id, sealed.body)
+def store_locally(tx: Tx, *sealed: Sealed) -> None:
+    catalog.add(tx, [(one.header, one.segment_index) for one in sealed])
+    for one in sealed:
+        catalog.add_body(tx, one.header.id, one.body)
 
 
 def _round_trips(header: Segment, body: bytes, plain: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Moves finished jobs into local segments, one batch to a transaction."""
+"""Moves finished jobs into local segments, one batch or a few to a transaction."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
+from operator import itemgetter
 from typing import TypeVar
 from uuid import UUID
 
@@ -19,7 +20,7 @@ from afterwork.model.instants import next_month, span, to_datetime
 from afterwork.model.job import FINAL_STATUSES
 from afterwork.model.results import ArchiveResult, ratio
 from afterwork.model.schedule import Count, is_schedules
-from afterwork.model.segment import Segment
+from afterwork.model.segment import BATCH_BYTES, Segment
 from afterwork.store import finished, journal
 from afterwork.store.bounded_reads import is_cut_short, next_limit
 from afterwork.store.journal import Operation
@@ -27,6 +28,8 @@ from afterwork.store.ledger_opening import ensure_open
 from afterwork.store.transaction import Tx
 
 _T = TypeVar("_T")
+# Segments to a transaction. On a server, a transaction's own statements cost as much as a third of a full segment.
+_MOST_BATCHES = 4
 
 
 @dataclass
@@ -39,6 +42,7 @@ class _Backlog:
     cutoff: int
     limit: int
     config: ArchivalConfig
+    most_batches: int
     next_limit: int = 0
     # Shared by the threads: the latest finish that any has taken. A thread that leaves rows behind which it
     # had locked, and which the others therefore skipped, goes on with one of its own.
@@ -80,7 +84,9 @@ class Archiver:
         for (name, status), first in sorted(self._database.probe(finished.oldest).items()):
             last, rules = cutoff(name, status), context.policies.for_queue(name, policy)
             if queue in (None, name) and last is not None and first <= last:
-                self._backlogs.append(_Backlog(name, status, first, last, rules.batch_size, config_for(rules, config)))
+                groups = self._database.dialect.concurrent_writers and "batch_size" not in rules.given
+                limits = rules.batch_size, config_for(rules, config), _MOST_BATCHES if groups else 1
+                self._backlogs.append(_Backlog(name, status, first, last, *limits))
 
     def total(self, max_batches: int | None = None) -> int:
         total, batches = 0, float("inf") if max_batches is None else max_batches
@@ -127,6 +133,8 @@ class Archiver:
         with ThreadPoolExecutor(lanes, "afterwork-archiver") as threads:
             for backlog in self._backlogs:
                 first = backlog.first
+                if max_batches is not None:
+                    backlog.most_batches = 1
                 # Batches skip locked rows, if only the other lane's, and go on past them. So one lane looks again.
                 for width in (lanes, 1) if lanes > 1 else (1,):
                     if not done() and backlog.queue not in self.failures:
@@ -146,26 +154,25 @@ class Archiver:
         on_batch: Callable[[], object],
         done: Callable[[], bool],
     ) -> None:
-        under_way: dict[Future[Segment | None], _Backlog] = {threads.submit(self._next_batch, backlog): backlog}
+        under_way: dict[Future[list[Segment]], _Backlog] = {threads.submit(self._next_batch, backlog): backlog}
         while under_way:
             for future in wait(under_way, return_when=FIRST_COMPLETED).done:
                 lane = under_way.pop(future)
                 try:
-                    header = future.result()
+                    headers = future.result()
                 except AfterworkError as error:
                     self.failures.setdefault(lane.queue, error)
                     continue
-                if header is None:
-                    continue
-                self._count(header)
-                on_batch()
-                if not done() and lane.queue not in self.failures:
-                    widen = lanes > 1 and header.jobs >= lane.next_limit // 2
+                for header in headers:
+                    self._count(header)
+                    on_batch()
+                if headers and not done() and lane.queue not in self.failures:
+                    widen = lanes > 1 and headers[0].jobs >= min(lane.next_limit, lane.limit) // 2
                     lanes -= widen
                     for follower in (lane, replace(lane)) if widen else (lane,):
                         under_way[threads.submit(self._next_batch, follower)] = follower
 
-    def _next_batch(self, backlog: _Backlog) -> Segment | None:
+    def _next_batch(self, backlog: _Backlog) -> list[Segment]:
         while True:
             # Going on from the last batch skips its rows, whether they are still locked or already dead.
             backlog.first = max(backlog.first, *backlog.taken_until)
@@ -176,34 +183,41 @@ class Archiver:
             except DatabaseTimeout:
                 if backlog.limit == 1:
                     raise
-                backlog.taken_until = [backlog.first]
+                backlog.taken_until, backlog.most_batches = [backlog.first], 1
                 backlog.limit = backlog.next_limit = backlog.limit // 2
                 continue
             if moved:
-                header, backlog.next_limit = moved
+                headers, backlog.next_limit = moved
                 self._database.dialect.make_way()
-                return header
+                return headers
             if last == backlog.cutoff:
-                return None
+                return []
             backlog.first = last + 1
             following = self._measure(finished.first_between, backlog)
             if following is None:
-                return None
+                return []
             backlog.first = following
 
-    def _move(self, tx: Tx, backlog: _Backlog, last: int) -> tuple[Segment, int] | None:
-        limit = backlog.next_limit or backlog.limit
-        rows = finished.take(tx, backlog.queue, backlog.status, backlog.first, last, limit)
+    def _move(self, tx: Tx, backlog: _Backlog, last: int) -> tuple[list[Segment], int] | None:
+        queue, status, size = backlog.queue, backlog.status, backlog.limit
+        rows = finished.take(tx, queue, status, backlog.first, last, backlog.next_limit or size)
         if not rows:
             return None
+        rows.sort(key=itemgetter(0))
         lines = [line for _, line in rows]
         if is_cut_short(lines):
             backlog.taken_until = [0]
-        backlog.taken_until[0] = max(rows)[0]
-        sealed = seal(lines, backlog.queue, backlog.status, self._stamp, backlog.config)
-        store_locally(tx, sealed)
-        journal.record(tx, self._operation, sealed.header.count.jobs, len(sealed.body))
-        return sealed.header, next_limit(backlog.limit, lines)
+        backlog.taken_until[0] = rows[-1][0]
+        sealed = [
+            seal(lines[at : at + size], queue, status, self._stamp, backlog.config) for at in range(0, len(lines), size)
+        ]
+        headers = [one.header for one in sealed]
+        store_locally(tx, *sealed)
+        journal.record(tx, self._operation, Count.of(queue, len(lines)).jobs, sum(one.stored_bytes for one in headers))
+        # With room to spare, since a transaction that bytes cut short ends in a small segment.
+        fitting = BATCH_BYTES * 3 // 4 * headers[0].jobs // (headers[0].original_bytes * size)
+        batches = min(fitting, backlog.most_batches)
+        return headers, size * batches if batches > 1 else next_limit(size, lines)
 
     def _count(self, header: Segment) -> None:
         result = self.result
