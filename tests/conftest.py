@@ -55,7 +55,7 @@ def pytest_collection_finish():
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, and no settings from outside."""
     monkeypatch.chdir(tmp_path)
-    # PyMySQL would spend 30 ms of every connection on reading the public certificate authorities.
+    # PyMySQL would spend 30 ms of each of the tests' own connections on reading the public certificate authorities.
     monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     saved = dict(os.environ)
     for name in [name for name in saved if name.startswith("AFTERWORK_")]:

@@ -1,7 +1,7 @@
 """The App: it wires the parts together."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
 
 from afterwork.api.archive import Archive
 from afterwork.api.batches import Batches
@@ -29,13 +29,13 @@ from afterwork.queue.options import TaskOptions
 from afterwork.queue.task import Task
 from afterwork.store import journal
 from afterwork.store.ledger_opening import ensure_open
-from afterwork.transfer.move import QueueMove, cancel_move
 from afterwork.worker.hooks import Hook, Lifespan, check_maker
-from afterwork.worker.main import run_worker
 from afterwork.worker.options import WorkerOptions
 from afterwork.worker.parts import Parts
-from afterwork.worker.supervisor import MAX_PROCESSES, Supervisor
-from afterwork.worker.worker import Worker
+
+# Workers and moves are imported by their methods, since most programs and commands run neither.
+if TYPE_CHECKING:
+    from afterwork.worker.worker import Worker
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -131,18 +131,27 @@ class App:
 
     def move(self, to: str, *, by: str | None = None, on_progress: OnProgress | None = None) -> MoveResult:
         """Moves the whole queue to an empty database. This App stays on the old one, which then takes no work."""
+        from afterwork.transfer.move import QueueMove
+
         return QueueMove(self.context, to, actor(by), on_progress).run()
 
     def cancel_move(self, *, by: str | None = None) -> None:
         """Lets this database take work again, after a move that did not end."""
+        from afterwork.transfer.move import cancel_move
+
         cancel_move(self.context.db, actor(by))
 
-    def worker(self, **options: Any) -> Worker:
+    def worker(self, **options: Any) -> "Worker":
         """A worker for `async with`, on the running event loop. It installs no signal handlers."""
+        from afterwork.worker.worker import Worker
+
         return Worker(self.parts, WorkerOptions(**options))
 
     def run_worker(self, *, processes: int = 1, **options: Any) -> None:
         """Runs jobs until SIGTERM or SIGINT, or with `drain` until nothing is due or running."""
+        from afterwork.worker.main import run_worker
+        from afterwork.worker.supervisor import MAX_PROCESSES, Supervisor
+
         if check_int(processes, "processes", 1, MAX_PROCESSES) == 1:
             run_worker(self.parts, WorkerOptions(**options))
         else:

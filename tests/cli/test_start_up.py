@@ -34,6 +34,7 @@ def test_a_simple_command_loads_no_other_command_and_no_extra():
     assert "afterwork.cli.operations" in loaded
     extras = {"fastapi", "pyarrow", "psycopg", "pymysql", "django", "cryptography", "prometheus_client"}
     assert loaded & {"afterwork.cli.archive", "afterwork.web", "rich.console", *extras} == set()
+    assert loaded & {"afterwork.worker.worker", "psutil"} == set()
 
 
 def test_a_job_that_uses_a_public_name_finds_its_module_loaded():

@@ -146,3 +146,10 @@ def test_statement_logging_is_named_at_the_start(server, make_app):
         server.sql("SET GLOBAL binlog_format = MIXED")
     app = make_app(server.url("shop"))
     assert app.jobs.get(app.task(name="nothing")(lambda: None).enqueue().id).status == "pending"
+
+
+def test_no_authorities_are_read_where_no_certificate_is_checked(make_app, new_database, monkeypatch):
+    url = new_database("mysql")
+    with monkeypatch.context() as patch:
+        patch.setattr("ssl.SSLContext.load_default_certs", lambda *_: pytest.fail("They were read."))
+        assert make_app(url).jobs.count() == 0

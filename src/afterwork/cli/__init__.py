@@ -1,5 +1,6 @@
 """The `afterwork` command. Only the module of the command that was asked for is imported."""
 
+import copy
 import gc
 import sys
 from importlib import import_module
@@ -56,7 +57,7 @@ def _cli_for(arguments: list[str]) -> typer.Typer:
     """Has the command that the arguments name. If they name none, it can only list the commands."""
     cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     cli.callback()(_root)
-    asked = next((word for word in arguments if word != "--"), "")
+    asked, inner, *_ = [*(word for word in arguments if word != "--"), "", ""]
     if asked not in COMMANDS:
         for name, (_, help) in COMMANDS.items():
             cli.command(name, help=help)(lambda: None)
@@ -65,7 +66,12 @@ def _cli_for(arguments: list[str]) -> typer.Typer:
     module, _, name = place.partition(":")
     found = getattr(import_module(f"afterwork.cli.{module}"), name)
     if isinstance(found, typer.Typer):
-        cli.add_typer(found, name=asked, help=help)
+        group = copy.copy(found)
+        # Each command's options take over a millisecond to build.
+        every = found.registered_commands
+        named = [one for one in every if inner == (one.name or getattr(one.callback, "__name__", None))]
+        group.registered_commands = named or every
+        cli.add_typer(group, name=asked, help=help)
     else:
         cli.command(asked, help=help)(found)
     return cli
@@ -87,3 +93,6 @@ def main(arguments: list[str] | None = None) -> None:
 
         complain(f"Error: {error}")
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
+    finally:
+        if arguments is None:
+            gc.freeze()  # the driver and the App were imported later

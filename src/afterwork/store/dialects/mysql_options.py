@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any
 
+import pymysql
 from pymysql.optionfile import Parser
 
 from afterwork.model.errors import ConfigError, unknown_name
@@ -69,6 +70,12 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
+class Connection(pymysql.Connection):
+    def _create_ssl_ctx(self, given: Any) -> Any:
+        """PyMySQL gives no options where TLS is only preferred, and takes no context for that mode."""
+        return super()._create_ssl_ctx(given or _tls_context(TlsMode.PREFERRED, {}))  # type: ignore[misc]
+
+
 def driver_arguments(options: dict[str, Any]) -> dict[str, Any]:
     """Made anew for each connection, so that renewed certificates are picked up."""
     arguments = {name: value for name, value in options.items() if name not in _TLS and name not in _OVERRULED}
@@ -127,7 +134,10 @@ def _tls_of_option_file(options: dict[str, Any]) -> dict[str, Any]:
 def _tls_context(mode: TlsMode, options: dict[str, Any]) -> ssl.SSLContext:
     paths = {name: os.path.expanduser(options[name]) for name in _FILES if name in options}
     try:
-        context = ssl.create_default_context(cafile=paths.get("ssl_ca"), capath=paths.get("ssl_capath"))
+        if mode >= TlsMode.VERIFY_CA or paths.keys() & {"ssl_ca", "ssl_capath"}:
+            context = ssl.create_default_context(cafile=paths.get("ssl_ca"), capath=paths.get("ssl_capath"))
+        else:  # reading the system's authorities takes 30 ms, and nothing would be checked against them
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if "ssl_cert" in paths:
             # With no password at all, OpenSSL would ask for one at the terminal.
             context.load_cert_chain(paths["ssl_cert"], paths.get("ssl_key"), options.get("ssl_key_password", ""))

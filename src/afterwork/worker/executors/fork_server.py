@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-import psutil
-
 from afterwork.worker.signals import STOP_SIGNALS
 
 Serve = Callable[[int], object]  # a child's whole life, given its end of a socket
@@ -64,6 +62,8 @@ class ForkServer:
         return channel, control
 
     def _start(self) -> None:
+        import psutil  # noqa: F401  # not at start-up, for its cost, nor as late as a kill
+
         for step in self.before_fork:
             step()
         flush_output()
@@ -178,6 +178,8 @@ class _Server:
 
 def _kill_family(leader: int) -> None:
     """Its session and all that descends from that. They are stopped first, so that none can start another unseen."""
+    import psutil
+
     family: dict[int, psutil.Process] = {}
     while True:
         found = {}
