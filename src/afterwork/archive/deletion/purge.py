@@ -62,6 +62,8 @@ class Purge:
             whole: list[Segment] = []
             size, cleared = 0, self._guard.cleared(page)
             for segment in page:
+                if should_stop():
+                    return result
                 until = until_for(segment.queue)
                 if until is None or segment.archived_min > until:
                     continue
@@ -73,8 +75,6 @@ class Purge:
                 if size > _BATCH_BYTES:
                     self._purge_whole(whole, until_for)
                     whole, size = [], 0
-                if should_stop():
-                    return result
             self._purge_whole(whole, until_for)
             done += sum(segment.jobs for segment in page)
             if on_progress:
