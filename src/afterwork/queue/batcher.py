@@ -86,7 +86,7 @@ class Batcher:
                         self._running = False
                         return
                 continue
-            size = 0
+            size = len(batch[0][0].payload)
             while len(batch) < _LARGEST_BATCH and size < BATCH_BYTES and not self._waiting.empty():
                 batch.append(self._waiting.get())
                 size += len(batch[-1][0].payload)

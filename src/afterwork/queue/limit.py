@@ -5,6 +5,7 @@ from afterwork.model.errors import InvalidInput
 from afterwork.model.text import check_bool, check_int, check_name
 
 MAX_CONCURRENCY = 10_000
+MAX_KEY_LENGTH = 1000  # of a unique key too
 
 
 class Limit:
@@ -13,7 +14,7 @@ class Limit:
     def __init__(
         self, key: str, *, concurrency: int | None = None, rate: str | None = None, ordered: bool = False
     ) -> None:
-        self.key = check_name(key, "A limit's key", 1000)
+        self.key = check_name(key, "A limit's key", MAX_KEY_LENGTH)
         self.ordered = check_bool(ordered, "ordered")
         if concurrency is not None and check_int(concurrency, "concurrency", 1, MAX_CONCURRENCY) > 1 and ordered:
             raise InvalidInput("An ordered key runs one job at a time, so it takes no concurrency.")

@@ -18,7 +18,7 @@ from afterwork.model.pydantic_values import is_secret
 from afterwork.model.record import MAX_ATTEMPTS
 from afterwork.model.text import between, check_bool, check_name, check_new_queue, check_tags, one_of
 from afterwork.queue.backoff import Delay, parse_backoff
-from afterwork.queue.limit import Limit
+from afterwork.queue.limit import MAX_KEY_LENGTH, Limit
 
 MAX_DEPENDENCIES = 10_000
 
@@ -28,7 +28,7 @@ _WHEN = "Start once those have all completed, all finished in any way, or all fi
 
 
 def _check_key(value: Any, name: str) -> str | None:
-    return None if value is None else check_name(value, name, 1000)
+    return None if value is None else check_name(value, name, MAX_KEY_LENGTH)
 
 
 def _check_error_types(value: Any, name: str) -> tuple[type[BaseException], ...]:

@@ -77,14 +77,15 @@ def other_file_plan(database: Database) -> Plan[str | None]:
 
 def _plan_for(database: Database, connection: Any, given: Any, plan: Plan[_T], divert: Divert[_T] | None) -> Plan[_T]:
     backend = connection.dialect.name if isinstance(connection, Connection) else _backend(connection)
+    backend = backend.replace("mariadb", "mysql")
     checked = _checked(database, backend, plan)
-    return divert(checked, Caller(backend.replace("mariadb", "mysql"), connection, given)) if divert else checked
+    return divert(checked, Caller(backend, connection, given)) if divert else checked
 
 
 def _checked(database: Database, backend: str, plan: Plan[_T]) -> Plan[_T]:
     """Uses only the caller's connection, because on SQLite one of ours would wait for the caller's lock."""
     dialect = database.dialect
-    if backend.replace("mariadb", "mysql") != dialect.name:
+    if backend != dialect.name:
         raise InvalidInput(f"The connection is to {backend}, but the queue is in {database.label}.")
     if backend == "sqlite" and (other := (yield from other_file_plan(database))):
         raise InvalidInput(f"The connection is to {other}, but the queue is in {database.label}.")

@@ -106,9 +106,7 @@ class Dialect(ABC):
         return Compiled(expanded.statement, expanded.parameters)
 
     def fetch(self, session: Session, compiled: Compiled, params: Params) -> Sequence[Any]:
-        cursor = session.driver.cursor()
-        cursor.execute(compiled.sql, {**compiled.defaults, **params})
-        return cursor.fetchall()  # type: ignore[no-any-return]
+        return self.change(session, compiled, params).fetchall()  # type: ignore[no-any-return]
 
     def change(self, session: Session, compiled: Compiled, params: Params) -> Any:
         """Like `fetch`, for any statement. It returns the cursor."""
