@@ -43,6 +43,8 @@ class Appetite:
         """The quick jobs that it has lately finished in a second."""
         now, memory = time.monotonic(), span + _CLAIMS_REMEMBERED * on_its_way
         finished, idle = self._state.quick_finishes, self._state.idle_time(now)
+        if finished == self._state.quick_finishes_at_give_back and len(self._state.running) >= self._concurrency:
+            self._samples.clear()  # long jobs have filled the slots
         self._samples.append((now, finished, idle))
         # The oldest sample that is kept lies before the memory only if none lies within it.
         while len(self._samples) > 2 and self._samples[0][0] < now - memory:

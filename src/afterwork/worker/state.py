@@ -33,6 +33,7 @@ class WorkerState:
         self.outbox: deque[Release] = deque()
         self.suspect_token: int | None = None
         self.quick_finishes = 0
+        self.quick_finishes_at_give_back: int | None = None
         self.freed: set[str] = set()  # queues with a concurrency limit, in which a job has ended
         self.released: set[Head] = set()  # where the jobs are that this worker's outcomes have let start
         self.returning: set[tuple[int, str]] = set()  # given back, but not yet written
@@ -111,7 +112,7 @@ class WorkerState:
 
     def give_back(self, job: RunningJob) -> None:
         self.returning.add((job.claim.token, job.stored.id))
-        self.gave_back_at = time.monotonic()
+        self.gave_back_at, self.quick_finishes_at_give_back = time.monotonic(), self.quick_finishes
         self.finish(job, Release(job.claim.token, job.stored, "unstarted"))
 
     def give_back_waiting(self, received_before: float = float("inf")) -> None:
