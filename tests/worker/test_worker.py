@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -319,6 +320,21 @@ def test_a_long_history_of_failures_stays_bounded(sqlite_app):
     attempts = sqlite_app.jobs.get(job.id).attempts
     assert [bool(attempts[n].traceback) for n in (0, 58, 59)] == [True, False, True]
     assert sql(sqlite_app, "SELECT LENGTH(record) FROM afterwork_finished")[0][0] < 600_000
+
+
+def test_a_filter_may_replace_a_line_before_it_is_kept(sqlite_app, monkeypatch):
+    def redact(entry):
+        return entry.msg != "dropped" and logging.makeLogRecord(vars(entry) | {"args": ("***",)})
+
+    def handle(handler, entry):  # as from Python 3.12 on
+        return (entry := handler.filters[0](entry) if handler.filters else entry) and handler.emit(entry)
+
+    if sys.version_info < (3, 12):
+        monkeypatch.setattr(logging.Handler, "handle", handle)
+    monkeypatch.setattr("afterwork.worker.running_job._handler.filters", [redact])
+    job = sqlite_app.task(lambda: (logging.warning("dropped"), logging.warning("card %s", "4242"))).enqueue()
+    sqlite_app.run_worker(drain=True)
+    assert [line.message for line in sqlite_app.jobs.get(job.id).attempts[0].logs] == ["card ***"]
 
 
 def test_failures_are_logged_without_their_text(app):

@@ -148,10 +148,14 @@ def current_job() -> RunningJob:
 
 class _AttemptHandler(logging.Handler):
     def handle(self, entry: logging.LogRecord) -> bool:
-        """In place of `emit`, which would double the cost of a line."""
-        job = current.get(None)
-        if job is None or (self.filters and not self.filter(entry)):
-            return False
+        if self.filters:
+            return super().handle(entry)
+        self.emit(entry)  # the usual way would double the cost of a line
+        return True
+
+    def emit(self, entry: logging.LogRecord) -> None:
+        if (job := current.get(None)) is None:
+            return
         try:
             has_more = self.formatter or entry.exc_info or entry.exc_text or entry.stack_info
             message = storable(self.format(entry) if has_more else entry.getMessage(), _MAX_LINE)
@@ -159,7 +163,6 @@ class _AttemptHandler(logging.Handler):
                 job.keep_log(LogRecord(job.claim.clock.micros(), *_origin(entry.levelname, entry.name), message))
         except Exception:
             self.handleError(entry)
-        return True
 
 
 @lru_cache(256)
