@@ -43,3 +43,23 @@ def test_each_job_among_short_ones_runs_once_and_keeps_its_own_outcome(sqlite_ap
         assert job.status == {"exits": "dead", "fails": "dead", "hangs": "timed_out"}.get(how, "completed")
         assert job.status != "completed" or job.result[0] == n
         assert [line.message for line in attempt.logs] == [f"line {n}"] * (how == "logs")
+
+
+def test_a_worker_that_is_late_to_read_loses_no_line_and_no_outcome(sqlite_app, monkeypatch):
+    class Slow(logging.Handler):
+        def handle(self, entry):
+            if entry.getMessage() == "first":
+                time.sleep(2)
+
+    def work(seconds):
+        for line in "first", "second", "third":
+            logging.getLogger("slow").warning(line)
+        time.sleep(seconds)
+
+    monkeypatch.setattr(logging.getLogger("slow"), "handlers", [Slow()])
+    task = sqlite_app.task(work, timeout="2s", max_attempts=1)
+    jobs = {"completed": task.enqueue(0), "timed_out": task.enqueue(60)}
+    sqlite_app.run_worker(drain=True)
+    for status, job in jobs.items():
+        [attempt] = sqlite_app.jobs.get(job.id).attempts
+        assert (attempt.outcome, [line.message for line in attempt.logs]) == (status, ["first", "second", "third"])

@@ -25,6 +25,7 @@ _IDLE_INTERVAL = 0.5
 _JUST_NOW = 0.001
 MOMENT = 0.02  # a job that is shorter counts as short
 _TIME_TO_START = 120.0
+_TIME_TO_READ = 10.0
 
 _SMALL = 4096  # in bytes; any socket has room for that
 _BROKEN = (EOFError, OSError, msgspec.DecodeError)
@@ -85,6 +86,8 @@ class Child:
                 now = time.monotonic()
                 is_quick = now - sent_at < MOMENT / 2 and ending.outcome == "completed" and not self._has_logged
                 self._quick_until = now + _JUST_NOW if is_quick else 0
+                return ending
+            if not job.stop_reason and (ending := self._last_words(job)):
                 return ending
             job.stop(Outcome.TIMED_OUT)
         except _BROKEN:
@@ -164,16 +167,28 @@ class Child:
             raise EOFError
         return bool(ready)
 
+    def _last_words(self, job: RunningJob) -> Ending | None:
+        """Ends the child, and reads what it had sent. If this thread was held up, that may include the job's end."""
+        ending = None
+        self._end_process()
+        with suppress(*_BROKEN):
+            ending = self._answer(job, time.monotonic() + _TIME_TO_READ)
+        self._kill()
+        return ending
+
     def _kill(self) -> int | None:
-        """Ends the child and whatever it started, and returns its exit code once they are gone."""
         channel, self._channel = self._channel, None
         if channel is None:
             return None
         with channel.socket, self._control:
-            with suppress(OSError):
-                self._control.send(b"x")
-            with suppress(OSError, ValueError):
-                return int(self._control.recv(16))
+            return self._end_process()
+
+    def _end_process(self) -> int | None:
+        """Ends the child and whatever it started, and returns its exit code once they are gone."""
+        with suppress(OSError):
+            self._control.send(b"x")
+        with suppress(OSError, ValueError):
+            return int(self._control.recv(16))
         return None
 
 
