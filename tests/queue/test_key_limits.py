@@ -28,6 +28,8 @@ def test_tasks_and_workers_share_a_keys_concurrency(app):
             running[tenant] += 1
             most[tenant] = max(most[tenant], running[tenant])
         await asyncio.sleep(0.03)
+        while most[tenant] < 2:  # however slow the claims are, a second job must come to run beside the first
+            await asyncio.sleep(0.01)
         with lock:
             running[tenant] -= 1
 
