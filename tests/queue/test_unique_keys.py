@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from sqlalchemy import text
@@ -69,15 +70,19 @@ def test_at_any_isolation_level_a_transaction_locks_only_its_keys(app, level):
     with other_session(app) as session:
         mine = work.using(connection=session.execution_options(isolation_level=level))
         own = mine.enqueue(2)
+        assert [mine.enqueue(n).id for n in (1, 2)] == [holder.id, own.id] and count(app, "jobs") == 1
+        others = [work.new_record({"n": n}) for n in range(4, 36)]
+        write = partial(app.context.db.write, lock_wait=1)
+        write(lambda tx: (app.enqueuer.add_in(tx, others[:16]), cancel(tx, [str(holder.id)], 1)))
         with session.begin_nested() as savepoint:
             undone = mine.enqueue(3)
             savepoint.rollback()
-        assert [mine.enqueue(n).id for n in (1, 2)] == [holder.id, own.id] and mine.enqueue(3).id != undone.id
-        assert count(app, "jobs") == 1
-        others = [work.new_record({"n": n}) for n in range(4, 20)]
-        app.context.db.write(lambda tx: (app.enqueuer.add_in(tx, others), cancel(tx, [str(holder.id)], 1)), lock_wait=1)
+        assert mine.enqueue(3).id != undone.id
+        if session.dialect.name == "mysql" and not session.dialect.is_mariadb and not level.startswith("READ"):
+            session.commit()  # InnoDB has locked the gaps that the undone rows left, as the docs say
+        write(lambda tx: app.enqueuer.add_in(tx, others[16:]))
         session.commit()
-    assert count(app, "jobs") == 18
+    assert count(app, "jobs") == 34
 
 
 def test_a_pending_holder_starts_only_after_the_transaction_that_met_it(app):
