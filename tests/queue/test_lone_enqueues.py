@@ -1,9 +1,15 @@
 """On PostgreSQL, enqueues that follow one another keep their connection, and awaited ones need no thread."""
 
 import asyncio
+import enum
 import gc
 import os
+import select
+import selectors
+import socket
+import threading
 import time
+from contextlib import ExitStack
 
 import psycopg
 import pytest
@@ -177,3 +183,70 @@ def test_a_reset_that_follows_the_servers_last_words_is_seen(make_app, url, othe
 
     with pytest.raises(DatabaseUnavailable):
         run(enqueue())
+
+
+@pytest.mark.parametrize("run", [None, asyncio.run], ids=["sync", "awaited"])
+def test_an_enqueue_whose_commit_fails_says_so(make_app, url, other, no_thread, run):
+    task = warm_task(app := make_app(url))
+    other.execute("CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE disk_full; END$$")
+    other.execute(
+        "CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON afterwork_jobs INITIALLY DEFERRED "
+        "FOR EACH ROW EXECUTE FUNCTION refuse()"
+    )
+    with pytest.raises(DatabaseUnavailable, match="disk_full"):
+        run(task.aenqueue("lost")) if run else task.enqueue("lost")
+    assert texts(app) == ["first"]
+
+
+@loops
+def test_a_connection_that_is_lost_while_a_large_job_is_sent_fails_it(make_app, url, no_thread, run):
+    async def enqueue():
+        started = asyncio.ensure_future(task.aenqueue("x" * (12 << 20)))
+        await asyncio.sleep(0)
+        breaker = threading.Thread(target=stack.close)  # the proxy's loop cannot be closed from inside this one
+        breaker.start(), breaker.join()
+        await asyncio.wait_for(started, 20)
+
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy(url))
+        task = warm_task(make_app(proxy.url, max_payload_size=16 << 20))
+        proxy.held.add("requests")
+        with pytest.raises(DatabaseUnavailable):
+            run(enqueue())
+
+
+def test_a_lost_connection_that_a_child_has_too_is_not_left_in_the_loop(make_app, url, other, no_thread):
+    task = warm_task(app := make_app(url))
+    selector = selectors.DefaultSelector()
+    with socket.socket(fileno=os.dup(app.context.db.kept.slot[0].tx.driver.fileno())):  # as a fork does
+        other.execute(f"SELECT pg_terminate_backend(pid) {OURS}")
+        wait_until(lambda: not other.execute(f"SELECT 1 {OURS}").fetchall())
+        with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
+            with pytest.raises(DatabaseUnavailable):
+                runner.run(task.aenqueue("lost"))
+            assert not select.select([selector], [], [], 0)[0], "The loop would spin."
+
+
+def test_a_loop_that_cannot_watch_a_socket_uses_the_thread(make_app, url):
+    class AsOnWindows(asyncio.SelectorEventLoop):
+        add_reader = asyncio.AbstractEventLoop.add_reader
+
+    task = warm_task(app := make_app(url))
+    with asyncio.Runner(loop_factory=AsOnWindows) as runner:
+        runner.run(task.aenqueue("a"))
+    assert texts(app) == ["a", "first"]
+
+
+def test_names_from_an_enum_are_stored_by_value(make_app, url):
+    names = enum.Enum("Names", {"MAIL": "mail"}, type=str)
+    task = (app := make_app(url)).task(name=names.MAIL, queue=names.MAIL)(lambda: None)
+    task.enqueue(), task.enqueue(), task.using(queue=names.MAIL).enqueue()
+    assert sql(app, "SELECT DISTINCT queue, task FROM afterwork_jobs") == [("mail", "mail")]
+
+
+def test_an_unknown_release_of_the_driver_gets_no_shortcut(make_app, url, monkeypatch):
+    monkeypatch.setattr(psycopg, "__version__", "3.99.0")
+    monkeypatch.delattr(psycopg.generators, "execute")
+    task = warm_task(app := make_app(url))
+    task.enqueue("a"), asyncio.run(task.aenqueue("b"))
+    assert texts(app) == ["a", "b", "first"]

@@ -31,7 +31,7 @@ from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
 from afterwork.store.dialects.base import LOCK_WAIT, Columns, Compiled, Dialect, Mode, Names, Take, on_conflict
 from afterwork.store.dialects.postgres_inserter import PostgresInserter, check, insert_sql
-from afterwork.store.dialects.postgres_pipeline import execute_many, has_pipeline, one_round_trip
+from afterwork.store.dialects.postgres_pipeline import execute_many, has_pipeline, is_known_release, one_round_trip
 from afterwork.store.session import Opening, Params, Session
 
 _MIGRATION_LOCK = int.from_bytes(b"afterwrk")
@@ -219,8 +219,8 @@ class Postgres(Dialect):
     def insert_one(self, session: Session, table: Table, columns: tuple[str, ...], row: Sequence[Any]) -> None:
         session.driver.execute(insert_sql(table.name, columns), row, prepare=True)
 
-    def inserter(self, session: Session, table: Table, columns: tuple[str, ...]) -> PostgresInserter:
-        return PostgresInserter(session.driver, table, columns)
+    def inserter(self, session: Session, table: Table, columns: tuple[str, ...]) -> PostgresInserter | None:
+        return PostgresInserter(session.driver, table, columns) if is_known_release() else None
 
     def update(self, session: Session, table: Table, ids: Sequence[str], columns: Columns, shared: Params) -> None:
         types = {name: _wire_type(table.c[name]) for name in columns}

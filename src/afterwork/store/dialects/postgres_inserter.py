@@ -3,11 +3,10 @@
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from selectors import EVENT_READ, EVENT_WRITE  # which psycopg waits for too
 from typing import Any
 
 import psycopg
-from psycopg import generators
-from psycopg.waiting import Ready, Wait
 from sqlalchemy import LargeBinary, Table
 
 from afterwork.store.dialects.base import Finish
@@ -15,36 +14,39 @@ from afterwork.store.dialects.base import Finish
 _DONE = psycopg.pq.ExecStatus.COMMAND_OK
 
 
-def check(result: Any) -> None:
-    if error := _error_of(result):
-        raise error
-
-
-def _error_of(result: Any) -> BaseException | None:
-    if result.status == _DONE:
-        return None
-    error = psycopg.errors.error_from_result(result)
-    return error if error.sqlstate else psycopg.OperationalError(str(error))
+def check(*results: Any) -> None:
+    """Every one, because the server answers an INSERT before it commits, and a failed commit is a second result."""
+    for result in results:
+        if result.status != _DONE:
+            error = psycopg.errors.error_from_result(result)
+            raise error if error.sqlstate else psycopg.OperationalError(str(error))
 
 
 class PostgresInserter:
-    """Nothing else may use the connection, because the next statement of any kind replaces the unnamed one."""
+    """Nothing else may use the connection, because the next statement of any kind replaces the unnamed one.
+
+    It uses what psycopg does not document, so it is only for a release that `is_known_release`.
+    """
 
     def __init__(self, driver: psycopg.Connection[Any], table: Table, columns: tuple[str, ...]) -> None:
         self._driver = driver
         self._sql, self._formats = _statement(table, columns)
         self._encoding = ""  # known once the statement has been sent
+        self._able_loop: type | None = None
 
     def insert(self, row: Sequence[Any]) -> None:
-        check(self._driver.wait(self._send(row))[0])
+        check(*self._driver.wait(self._send(row)))
 
     def start(self, row: Sequence[Any], loop: AbstractEventLoop, finish: Finish) -> bool:
-        exchange = _Exchange(loop, self._driver.pgconn.socket, partial(self._send, row), finish)
-        try:
-            exchange.watch(Wait.R)
-        except NotImplementedError:  # the usual loop of Windows
-            return False
-        exchange.step(None)
+        socket = self._driver.pgconn.socket
+        if type(loop) is not self._able_loop:
+            try:
+                loop.add_reader(socket, lambda: None)
+            except NotImplementedError:  # the usual loop of Windows
+                return False
+            loop.remove_reader(socket)
+            self._able_loop = type(loop)
+        _Exchange(loop, socket, partial(self._send, row), finish).step(None)
         return True
 
     def _send(self, row: Sequence[Any]) -> Any:
@@ -57,7 +59,7 @@ class PostgresInserter:
             driver.pgconn.send_query_prepared(b"", values, self._formats)
         else:
             driver.pgconn.send_query_params(self._sql, values, None, self._formats)
-        return generators.execute(driver.pgconn)
+        return psycopg.generators.execute(driver.pgconn)
 
 
 class _Exchange:
@@ -68,27 +70,26 @@ class _Exchange:
         self._waits: Any = None
         self._is_writing = False
 
-    def watch(self, wanted: int) -> None:
-        self._loop.add_reader(self._socket, self.step, Ready.R)
-        self._is_writing = wanted != Wait.R
-        if self._is_writing:
-            self._loop.add_writer(self._socket, self.step, Ready.W)
-
-    def step(self, ready: Ready | None) -> None:
+    def step(self, ready: int | None) -> None:
         try:
-            self._waits = self._waits or self._send()
-            wanted = self._waits.send(ready)
-            if ready or wanted != Wait.R:
-                # Anew each time, because uvloop calls only once for a socket that was reset.
+            # First, because libpq closes a socket that it finds broken, and a loop cannot let go of a closed one.
+            if ready:
                 self._unwatch()
-                self.watch(wanted)
-            return
-        except StopIteration as stop:
-            failure = _error_of(stop.value[0])
+            self._waits = self._waits or self._send()
+            try:
+                return self._watch(self._waits.send(ready))
+            except StopIteration as stop:
+                results = stop.value
+            check(*results)
         except BaseException as error:
-            failure = error
-        self._unwatch()
-        self._finish(failure)
+            return self._finish(error)
+        self._finish(None)
+
+    def _watch(self, wanted: int) -> None:
+        self._loop.add_reader(self._socket, self.step, EVENT_READ)
+        self._is_writing = bool(wanted & EVENT_WRITE)
+        if self._is_writing:
+            self._loop.add_writer(self._socket, self.step, EVENT_WRITE)
 
     def _unwatch(self) -> None:
         self._loop.remove_reader(self._socket)

@@ -4,36 +4,38 @@ psycopg's own pipeline writes each by itself, and a Flush after the Sync. Only s
 count a transaction as idle, so a client that froze then would keep its locks for ever.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
 import psycopg
-from psycopg import generators
-from psycopg.abc import PQGen
 
 # The methods below are private to psycopg, so any other release gets a round trip more.
 _KNOWN_RELEASES = ("3.2.", "3.3.")
 
 
 class _Pipeline(psycopg.Pipeline):
-    def _communicate_gen(self) -> PQGen[None]:
+    def _communicate_gen(self) -> Generator[Any, Any, None]:
         yield from ()
 
-    def send_gen(self) -> PQGen[None]:
+    def send_gen(self) -> Generator[Any, Any, None]:
         if self.command_queue:
             self._enqueue_sync()
             while self.command_queue:
                 self.command_queue.popleft()()
-            yield from generators.send(self.pgconn)
+            yield from psycopg.generators.send(self.pgconn)
 
-    def _exit_gen(self) -> PQGen[None]:
+    def _exit_gen(self) -> Generator[Any, Any, None]:
         yield from self.send_gen()
         yield from self._fetch_gen(flush=False)
 
 
+def is_known_release() -> bool:
+    return psycopg.__version__.startswith(_KNOWN_RELEASES)
+
+
 def has_pipeline() -> bool:
-    return psycopg.__version__.startswith(_KNOWN_RELEASES) and psycopg.capabilities.has_pipeline()  # libpq 13 has none
+    return is_known_release() and psycopg.capabilities.has_pipeline()  # libpq 13 has none
 
 
 @contextmanager
