@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -12,7 +13,19 @@ from afterwork.archive.tiers import reachability
 from afterwork.model.instants import DAY, MINUTE, SECOND
 from afterwork.model.record import AttemptRecord, Record
 from afterwork.store import activity
-from support import add_finished, command, count, folder_url, passes, refuse, sql, tiers_to, wait_until
+from support import (
+    add_finished,
+    command,
+    count,
+    folder_url,
+    load_backup,
+    passes,
+    refuse,
+    sql,
+    take_backup,
+    tiers_to,
+    wait_until,
+)
 
 WORKER = """
 import time, afterwork
@@ -117,6 +130,33 @@ def test_status_says_which_tiers_can_be_reached(make_app, monkeypatch):
     settings["tiers"]["t2"] = {"url_env": "ONLY_THE_WORKERS_HAVE_THIS"}
     elsewhere = make_app("sqlite:///queue.db", settings=settings, migrate=False)
     assert states(elsewhere) == ["up", "unknown"] and elsewhere.status().warnings == []
+
+
+def test_status_warns_of_a_tier_whose_extra_is_not_installed(make_app, monkeypatch):
+    settings = tiers_to(folder_url())
+    make_app("sqlite:///queue.db", settings=settings)
+    monkeypatch.setitem(sys.modules, "afterwork.archive.tiers.parquet", None)
+    status = make_app("sqlite:///queue.db", settings=settings, migrate=False).status()
+    assert status.healthy and status.tiers[0].state == "unknown"
+    assert ["pip install 'afterwork[parquet]'" in warning for warning in status.warnings] == [True]
+
+
+def test_a_restored_database_is_unhealthy_before_its_first_pass(make_app, monkeypatch):
+    monkeypatch.setattr(reachability, "BRIEF_WAIT", 5)
+    app = make_app("sqlite:///queue.db", settings=tiers_to("sqlite:///warm.db", folder_url()))
+    passes(app)
+    backup = take_backup(app)
+    app.holds.add(queue="default", reason="case")
+    assert app.status().healthy
+    load_backup(app, backup)
+    for _ in range(2):  # the pass then says the same
+        status = app.status()
+        assert ["afterwork archive reconcile" in problem for problem in status.problems] == [True]
+        assert ([tier.state for tier in status.tiers], status.warnings) == (["up", "up"], [])
+        assert app.archive.run_scheduled_pass().errors
+    app.archive.reconcile()
+    monkeypatch.setattr(reachability, "BRIEF_WAIT", 0)  # the last answer does not stand in
+    assert app.status().healthy
 
 
 def test_a_tier_that_hangs_is_down_and_is_asked_once(make_app, monkeypatch):

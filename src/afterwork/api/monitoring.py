@@ -15,6 +15,7 @@ from afterwork.archive.integrity.verify import last_verification
 from afterwork.archive.retention import lag
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS
 from afterwork.archive.retention.scheduled_pass import last_pass
+from afterwork.archive.tiers.custody import RECONCILE
 from afterwork.archive.tiers.reachability import Reachability
 from afterwork.context.oplog import LEVELS, SOURCES, Source
 from afterwork.model.async_wrappers import to_async
@@ -51,13 +52,15 @@ class Monitor:
         lags = lag.measure_lag(context) if context.db.identity.role == "queue" else []
         problems = [_describe(one) for one in lags if one.seconds > allowed]
         problems += [f"The last pass failed. {error}" for error in (last.errors if last else ())]
+        if not any(RECONCILE in problem for problem in problems):
+            problems += [tier.problem for tier in tiers if tier.problem and tier.state == "up"][:1]
         refused = refused_deadlines(context)
         problems += [why for why in refused.values() if not (last and why in last.errors)]
         problems += stuck_work(context, queues, alive, allowed)
         if context.db.identity.role not in ("queue", "archive"):
             problems.append(f"{context.db.label} takes no work: it is the old or unfinished end of `afterwork move`.")
         # Only a warning, since the workers may reach what this process cannot. If they cannot, their pass fails.
-        warnings = [tier.problem for tier in tiers if tier.problem and tier.state == "down"]
+        warnings = [tier.problem for tier in tiers if tier.problem and tier.state != "up" and self._has_url(tier.name)]
         warnings += _losses([one for one in lost if context.clock.now() - one.seen_at < _RECENT_LOSS])
         if verified and verified.problems:
             found = counted(verified.problems, "problem")
@@ -157,6 +160,10 @@ class Monitor:
     aworkers = to_async(workers)
     atasks = to_async(tasks)
     alogs = to_async(logs)
+
+    def _has_url(self, tier: str) -> bool:
+        """It may be in a variable that only the workers are meant to have."""
+        return isinstance(self._context.settings.tiers[tier].url, str)
 
     def _window(self, last: Duration, step: Duration) -> tuple[int, int]:
         since = self._context.clock.micros() - span(parse_duration(last, "last"))

@@ -131,7 +131,7 @@ class WorkerInfo:
 class TierState:
     name: str
     state: Literal["up", "down", "unknown"]  # unknown where this process is not set up to ask
-    problem: str | None
+    problem: str | None  # also of a tier that is up, if the database is behind it
 
 
 @dataclass

@@ -72,8 +72,7 @@ def require_own(database: Database, tier: Tier) -> LedgerCopy:
             f"deleted; mend its URL, or if it is meant to replace that one, run `{RECONCILE}`."
         )
     require_same_database(database, copy)
-    last_page = [file for file in copy.pages if file.page == copy.pages[-1].page][-_LAST_FILES:]
-    if not database.read(lambda tx: all(ledger.has(tx, file.number, file.hash) for file in last_page)):
+    if is_behind(database, copy):
         raise Behind.of(tier.name)
     # A listing can miss a file that is being replaced.
     if known and copy.last.number < known.number:
@@ -84,6 +83,11 @@ def require_own(database: Database, tier: Tier) -> LedgerCopy:
             f"would, so nothing is moved or deleted; mend its URL, or if it was restored, run `{RECONCILE}`."
         )
     return copy
+
+
+def is_behind(database: Database, copy: LedgerCopy) -> bool:
+    last_page = [file for file in copy.pages if file.page == copy.pages[-1].page][-_LAST_FILES:]
+    return not database.read(lambda tx: all(ledger.has(tx, file.number, file.hash) for file in last_page))
 
 
 def require_same_database(database: Database, copy: LedgerCopy) -> None:

@@ -1,14 +1,16 @@
-"""Asks each tier whether it is there, without waiting long for one that hangs."""
+"""Asks each tier whether it is there and the database is not behind it, without waiting long for one that hangs."""
 
 import threading
 import time
 
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.tiers.base import Tier
-from afterwork.archive.tiers.custody import known_tiers
-from afterwork.model.errors import AfterworkError
+from afterwork.archive.tiers.custody import is_behind, known_tiers, require_own
+from afterwork.archive.tiers.ledger_copy import LedgerCopy
+from afterwork.model.errors import AfterworkError, OutOfStep
 from afterwork.model.job import LOCAL
 from afterwork.model.status import TierState
+from afterwork.store.database import Database
 
 # Seconds. A bucket's own timeouts add up to minutes.
 PATIENCE = 5.0
@@ -18,26 +20,36 @@ _RECENT = 600
 
 
 class _Probe(threading.Thread):
-    def __init__(self, tier: Tier, known_as: str | None, before: TierState | None) -> None:
+    def __init__(self, database: Database, tier: Tier, known_as: str | None, before: TierState | None) -> None:
         super().__init__(name="afterwork-tier-probe", daemon=True)
         self.tier, self.asked_at, self._known_as, self._before = tier, time.monotonic(), known_as, before
-        self._problem: str | None = f"Tier {tier.name} has not answered within {PATIENCE:g}s."
+        self._database = database
+        self._answer = TierState(tier.name, "down", f"Tier {tier.name} has not answered within {PATIENCE:g}s.")
         self.start()
 
     def run(self) -> None:
         try:
-            is_known = self._known_as in (self.tier.identify(), None)
-            self._problem = None if is_known else f"Tier {self.tier.name} is not the one that this database knows."
+            self._answer = self._ask()
+        except OutOfStep as error:
+            self._answer = TierState(self.tier.name, "up", str(error))
         except AfterworkError as error:
-            self._problem = str(error)
+            self._answer = TierState(self.tier.name, "down", str(error))
+
+    def _ask(self) -> TierState:
+        name, own = self.tier.name, self._database.identity
+        if self._known_as not in (self.tier.identify(), None):
+            return TierState(name, "down", f"Tier {name} is not the one that this database knows.")
+        # Being in another place is not enough here, since a replica may be asked for its status.
+        if self._known_as and own.role == "queue" and is_behind(self._database, LedgerCopy(self.tier, own.name)):
+            require_own(self._database, self.tier)  # names the cause and the cure, as a pass would
+        return TierState(name, "up", None)
 
     def state(self) -> TierState:
         wait = BRIEF_WAIT if self._before else PATIENCE
         self.join(max(0, self.asked_at + wait - time.monotonic()))
         if self._before and self.is_alive() and time.monotonic() < self.asked_at + PATIENCE:
             return self._before
-        problem = self._problem
-        return TierState(self.tier.name, "down" if problem else "up", problem)
+        return self._answer
 
 
 class Reachability:
@@ -65,6 +77,8 @@ class Reachability:
             if last and last.tier is tier:
                 if last.is_alive():
                     return last
-                before = last.state() if time.monotonic() - last.asked_at < _RECENT else None
-            probe = self._probes[name] = _Probe(tier, known_as, before)
+                answer = last.state()
+                may_be_reconciled = answer.state == "up" and answer.problem
+                before = None if may_be_reconciled or time.monotonic() - last.asked_at >= _RECENT else answer
+            probe = self._probes[name] = _Probe(self._context.db, tier, known_as, before)
             return probe
