@@ -219,18 +219,20 @@ def import_(
 def change_each(format: str, ids: list[str], change: Callable[[str], tuple[Job, str]]) -> None:
     """`change` returns the job and a sentence. One that fails stops no other, and all that were made are reported."""
     jobs, lines, problems = [], [], []
-    for job_id in dict.fromkeys(map(parse_id, ids)):
-        try:
-            job, line = change(job_id)
-        except AfterworkError as error:
-            if len(ids) == 1:
-                raise
-            problems.append(str(error))
-        else:
-            jobs.append(job)
-            lines.append(line)
-    if jobs:
-        report(format, jobs[0] if len(ids) == 1 else jobs, *lines)
+    try:
+        for job_id in dict.fromkeys(map(parse_id, ids)):
+            try:
+                job, line = change(job_id)
+            except AfterworkError as error:
+                if len(ids) == 1:
+                    raise
+                problems.append(str(error))
+            else:
+                jobs.append(job)
+                lines.append(line)
+    finally:  # also after Ctrl-C
+        if jobs:
+            report(format, jobs[0] if len(ids) == 1 else jobs, *lines)
     if problems:
         fail(*dict.fromkeys(problems))
 

@@ -1,6 +1,8 @@
 """`afterwork migrate|move|status|logs|queues|schedules`"""
 
+from collections.abc import Iterator
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -18,26 +20,16 @@ from afterwork.cli.options import (
     options_of,
     require_database,
 )
-from afterwork.cli.output import (
-    TABLE_LIMIT,
-    complain,
-    fail,
-    listing,
-    progress,
-    report,
-    rows_to_read,
-    say,
-    table,
-    text_of,
-)
+from afterwork.cli.output import complain, fail, listing, progress, report, rows_to_read, say, table, text_of
 from afterwork.config.sections import QueueLimits
 from afterwork.model.durations import roughly
 from afterwork.model.errors import InvalidInput
-from afterwork.model.status import QUEUE_STATES, QueueInfo
+from afterwork.model.status import QUEUE_STATES, LogEntry, QueueInfo
 from afterwork.model.text import counted
 
 queues, schedules = group(), group()
 
+_LOGS_PER_READ = 5000
 _QUEUE_COLUMNS = [field.name for field in fields(QueueInfo)]
 _QUEUE_TABLE = [*dict.fromkeys(["name", *QUEUE_STATES, *_QUEUE_COLUMNS])]
 
@@ -117,12 +109,20 @@ def logs(
     since: Annotated[str | None, Option(help="From this date, such as '2h ago'.")] = None,
     until: Annotated[str | None, Option(help="Before this date.")] = None,
     text: Annotated[str | None, Option(help="With this text.")] = None,
-    limit: Annotated[int, Option(min=0, help="At most this many.")] = TABLE_LIMIT,
+    limit: Limit = None,
     format: RowsFormat = TABLE,
 ) -> None:
-    entries = app.monitor.logs(level=level, source=source, job_id=job, since=since, until=until, text=text, limit=limit)
+    read = partial(app.monitor.logs, level=level, source=source, job_id=job, since=since, until=until, text=text)
+
+    def entries(most: int) -> Iterator[LogEntry]:
+        after = None
+        while page := read(after=after, limit=min(most, _LOGS_PER_READ)):
+            yield from page
+            after, most = page[-1].id, most - len(page)
+
     columns = ("at", "level", "source", "message")
-    listing(format, entries, (*columns, "job_id"), in_table=columns, empty="No logs.")
+    found = entries(rows_to_read(format, limit))
+    listing(format, found, (*columns, "job_id"), in_table=columns, empty="No logs.", cut=limit is None)
 
 
 @command(queues, "list")
