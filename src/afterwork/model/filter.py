@@ -80,15 +80,20 @@ class Filter(Struct, frozen=True, omit_defaults=True):
         """The ids and the name by which a job must be tied to others."""
         return [*filter(None, (self.parent, self.batch, self.depends_on, self.approved_by))]
 
+    def matches_links(self, record: Record) -> bool:
+        return (
+            self.parent in (None, record.parent_id)
+            and self.batch in (None, record.batch_id)
+            and self.depends_on in (None, *record.depends_on)
+            and self.approved_by in (None, record.approved_by)
+        )
+
     def matches_labels(self, record: Record) -> bool:
         """Tests what encryption leaves readable."""
         return (
             (self.queue in (None, record.queue) or self.queue == queue_served(record))
             and self.task in (None, record.task)
-            and self.parent in (None, record.parent_id)
-            and self.batch in (None, record.batch_id)
-            and self.depends_on in (None, *record.depends_on)
-            and self.approved_by in (None, record.approved_by)
+            and self.matches_links(record)
             # As in grouping, a job that got over its error is in a group only where its status is named.
             and (record.status in self.status if self.status else not self.error_group or record.status != "completed")
             and (not self.tag or all(tag in record.tags for tag in self.tag))

@@ -108,7 +108,7 @@ def read_page(
             if direct:
                 unparsed = lines
             else:
-                rows += _decode(tx, table, lines)
+                rows += _decode(tx, table, lines, wanted)
     return Page(rows, pieces, edge, unparsed)
 
 
@@ -148,8 +148,10 @@ def erased_among(tx: Tx, ids: Sequence[str]) -> set[str]:
     return set(tx.column(select(erased.c.id).where(tx.among(erased.c.id, ids))))
 
 
-def _decode(tx: Tx, table: Table, lines: list[bytes]) -> list[tuple[Record, bytes]]:
+def _decode(tx: Tx, table: Table, lines: list[bytes], wanted: Filter | None = None) -> list[tuple[Record, bytes]]:
     rows = [(decode_record(line), line) for line in lines]
+    if wanted and wanted.links:  # a batch's dependents hold its id too, and describing them is dear
+        rows = [row for row in rows if wanted.matches_links(row[0])]
     if table is jobs and rows:
         describe_unfinished(tx, [record for record, _ in rows])
     return rows

@@ -9,7 +9,7 @@ from afterwork.archive.retention import index
 from afterwork.archive.tiers.database import ArchiveDatabase
 from afterwork.model.ids import derived_id
 from afterwork.model.instants import DAY
-from afterwork.store import catalog
+from afterwork.store import catalog, lookup
 from support import AT_ONCE, add_finished, command, count, folder_url, ids, passes, spread_over_tiers, tiers_to
 
 PAYLOADS = [
@@ -205,3 +205,14 @@ def test_completed_jobs_run_again_only_by_name_and_only_once(app):
     assert (len(runs), result.skipped_because) == (2, {"already_retried": 1})
     with pytest.raises(InvalidInput, match="Give a filter"):
         app.jobs.retry_matching()
+
+
+def test_a_search_for_members_does_not_ask_what_the_dependents_of_their_batch_wait_for(sqlite_app, monkeypatch):
+    task, asked, describe = sqlite_app.task(name="work")(lambda: None), [], lookup.describe_unfinished
+    with sqlite_app.batch("run") as run:
+        member = task.using(batch=run).enqueue()
+    dependent = task.using(after=run).enqueue()
+    monkeypatch.setattr(lookup, "describe_unfinished", lambda tx, some: (asked.extend(some), describe(tx, some)))
+    assert ids(sqlite_app.jobs.find(batch=run.id)) == ids(asked) == ids([member])
+    [found] = sqlite_app.jobs.find(depends_on=run.id)
+    assert (found.id, [wait.id for wait in found.waiting_for]) == (dependent.id, [run.id])
