@@ -10,6 +10,7 @@ from certificates import issue
 
 import servers
 from afterwork import App, ConfigError, DatabaseUnavailable
+from afterwork.store.dialects import mysql_options
 from conftest import missing
 from support import sql
 
@@ -153,3 +154,10 @@ def test_no_authorities_are_read_where_no_certificate_is_checked(make_app, new_d
     with monkeypatch.context() as patch:
         patch.setattr("ssl.SSLContext.load_default_certs", lambda *_: pytest.fail("They were read."))
         assert make_app(url).jobs.count() == 0
+
+
+def test_a_driver_whose_private_method_has_changed_is_called_as_it_asks(monkeypatch):
+    monkeypatch.setattr(pymysql.Connection, "_create_ssl_ctx", lambda _, options, *, strict=False: (options, strict))
+    connection = mysql_options.connect({"defer_connect": True})
+    assert connection._create_ssl_ctx({}, strict=True) == ({}, True)
+    assert type(mysql_options.connect({"defer_connect": True, "ssl": connection.ctx})) is pymysql.Connection

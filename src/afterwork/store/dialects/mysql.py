@@ -25,7 +25,7 @@ from afterwork.model.record import id_of_line
 from afterwork.model.text import MAX_QUEUE_LENGTH
 from afterwork.store.bounded_reads import read_bounded, select_bounded
 from afterwork.store.dialects.base import LOCK_WAIT, NO_WAIT, Dialect, Mode, Names, Take, upsert_changes
-from afterwork.store.dialects.mysql_options import Connection, driver_arguments, read_options
+from afterwork.store.dialects.mysql_options import connect, driver_arguments, read_options
 from afterwork.store.session import Params, Session
 
 _STATEMENT_BYTES = 1 << 20
@@ -54,11 +54,11 @@ class MySQL(Dialect):
     def create_engine(self) -> Engine:
         options = read_options({**({"password": self.url.password} if self.url.password else {}), **self.url.query})
 
-        def connect(_dialect: object, _entry: object, _args: object, arguments: dict[str, Any]) -> Any:
-            return Connection(**arguments | driver_arguments(options))
+        def on_connect(_dialect: object, _entry: object, _args: object, arguments: dict[str, Any]) -> Any:
+            return connect(arguments | driver_arguments(options))
 
         engine = super().create_engine()
-        sa.event.listen(engine, "do_connect", connect)
+        sa.event.listen(engine, "do_connect", on_connect)
         return engine
 
     def engine_url(self) -> URL:

@@ -70,10 +70,17 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-class Connection(pymysql.Connection):
-    def _create_ssl_ctx(self, given: Any) -> Any:
-        """PyMySQL gives no options where TLS is only preferred, and takes no context for that mode."""
-        return super()._create_ssl_ctx(given or _tls_context(TlsMode.PREFERRED, {}))  # type: ignore[misc]
+def connect(arguments: dict[str, Any]) -> Any:
+    # TLS that is asked for never passes through a private method.
+    return (pymysql.Connection if "ssl" in arguments else _PrefersTls)(**arguments)
+
+
+class _PrefersTls(pymysql.Connection):
+    def _create_ssl_ctx(self, *given: Any, **named: Any) -> Any:
+        """PyMySQL takes no context where TLS is only preferred. Any other call is passed on."""
+        if given == ({},) and not named:
+            return _tls_context(TlsMode.PREFERRED, {})
+        return super()._create_ssl_ctx(*given, **named)  # type: ignore[misc]
 
 
 def driver_arguments(options: dict[str, Any]) -> dict[str, Any]:
