@@ -14,7 +14,7 @@ from afterwork.archive.deletion.floors import refused_deadlines
 from afterwork.archive.integrity.verify import last_verification
 from afterwork.archive.retention import lag
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS
-from afterwork.archive.retention.scheduled_pass import last_pass
+from afterwork.archive.retention.last_pass import last_pass
 from afterwork.archive.tiers.custody import RECONCILE
 from afterwork.archive.tiers.reachability import Reachability
 from afterwork.context.oplog import LEVELS, SOURCES, Source

@@ -12,7 +12,7 @@ from afterwork.archive.integrity.replay import Replay
 from afterwork.archive.integrity.takeover import choose_source
 from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.archive.retention.garbage import collect_garbage
-from afterwork.archive.retention.scheduled_pass import forget_errors
+from afterwork.archive.retention.last_pass import forget_errors
 from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.ledger_copy import LedgerCopy
 from afterwork.model.chunks import chunks

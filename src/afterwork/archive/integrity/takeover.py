@@ -3,7 +3,7 @@
 import secrets
 
 from afterwork.archive.context import ArchiveContext
-from afterwork.archive.retention.scheduled_pass import forget_errors
+from afterwork.archive.retention.last_pass import forget_errors
 from afterwork.archive.tiers import custody
 from afterwork.archive.tiers.ledger_copy import LedgerCopy, ledger_sources
 from afterwork.model.errors import Conflict, OutOfStep

@@ -6,7 +6,7 @@ from uuid import UUID
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.retention.deadlines import Deadline, deadlines, last_met
-from afterwork.archive.retention.scheduled_pass import routes
+from afterwork.archive.retention.routes import routes
 from afterwork.model.instants import SECOND, span, to_datetime
 from afterwork.model.job import FINAL_STATUSES, LOCAL
 from afterwork.model.status import Lag

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-import msgspec
-
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion.floors import refused_deadlines, store_configured_guards
 from afterwork.archive.deletion.guard import Guard
@@ -18,19 +16,17 @@ from afterwork.archive.retention.batch_summaries import SummarySweep
 from afterwork.archive.retention.deadlines import DEADLINE_KEYS, Met, Sweep, deadlines, store_met
 from afterwork.archive.retention.garbage import collect_garbage
 from afterwork.archive.retention.index import add_summary
+from afterwork.archive.retention.last_pass import record_pass
 from afterwork.archive.retention.merge import Groups, objects_to_merge, objects_to_move
 from afterwork.archive.retention.move import Move, Overtaken
-from afterwork.config.sections import Route
-from afterwork.config.settings import TierSettings
+from afterwork.archive.retention.routes import routes
 from afterwork.model.errors import AfterworkError, DatabaseUnavailable, OutOfStep, SegmentMissing, TierUnavailable
 from afterwork.model.filter import Filter
-from afterwork.model.instants import span, to_datetime
+from afterwork.model.instants import span
 from afterwork.model.results import PassResult, SourceResult
 from afterwork.model.segment import Segment
-from afterwork.model.status import LastPass
 from afterwork.store import activity, catalog, finished, logs, meta, plans, request_keys, unique_keys, workers
 from afterwork.store.journal import Operation
-from afterwork.store.transaction import Tx
 
 WORKERS = "worker_pool"  # who the journal names for a pass that no person asked for
 REASON = "automatic"
@@ -45,28 +41,6 @@ def run_pass(
 ) -> PassResult:
     context.db.require_queue("run a retention pass")
     return _Pass(context, by, should_stop, take).run()
-
-
-def last_pass(tx: Tx) -> LastPass | None:
-    stored = meta.get(tx, "last_pass")
-    return msgspec.json.decode(stored, type=LastPass) if stored else None
-
-
-def forget_errors(tx: Tx, containing: str) -> None:
-    """Takes errors that have been set right out of the last pass, so that `status` need not wait for the next."""
-    if last := last_pass(tx):
-        last.errors = [error for error in last.errors if containing not in error]
-        meta.put(tx, "last_pass", msgspec.json.encode(last).decode())
-
-
-def routes(tiers: dict[str, TierSettings]) -> dict[str, Route]:
-    """The tiers that pass jobs on, each before its target, so that one pass can carry a job all the way."""
-
-    def steps_left(tier: TierSettings) -> int:
-        return 1 + steps_left(tiers[tier.route.target]) if tier.route.target else 0
-
-    moving = [tier for tier in tiers.values() if tier.route.target and tier.route.move_after is not None]
-    return {tier.name: tier.route for tier in sorted(moving, key=steps_left, reverse=True)}
 
 
 class _Pass:
@@ -107,7 +81,7 @@ class _Pass:
                 with self._isolated():
                     step()
         if not self._should_stop():
-            context.db.write(self._record)
+            context.db.write(lambda tx: record_pass(tx, self._now, self._result.errors))
         context.log.flush()
         self._result.duration = timedelta(seconds=time.monotonic() - started)
         return self._result
@@ -277,11 +251,6 @@ class _Pass:
             self._result.logs_deleted += deleted
             if deleted < _LOG_BATCH:
                 return
-
-    def _record(self, tx: Tx) -> None:
-        previous, at, errors = last_pass(tx), to_datetime(self._now), self._result.errors
-        last_good = (previous.last_good_at if previous else None) if errors else at
-        meta.put(tx, "last_pass", msgspec.json.encode(LastPass(at, errors[:20], last_good)).decode())
 
     def _operation(self, action: str, queue: str | None, details: dict[str, str]) -> Operation:
         return Operation(action, self._by, self._now, queue, REASON, details)

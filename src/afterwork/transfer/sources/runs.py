@@ -9,7 +9,7 @@ from hashlib import sha256
 import msgspec
 
 from afterwork.archive.context import ArchiveContext
-from afterwork.archive.retention.scheduled_pass import forget_errors
+from afterwork.archive.retention.last_pass import forget_errors
 from afterwork.config.sources import SourceSettings
 from afterwork.model.durations import format_duration
 from afterwork.model.errors import AfterworkError, ConfigError, DatabaseUnavailable, OutOfStep
