@@ -54,7 +54,7 @@ _ERRORS: dict[str, type[AfterworkError]] = {
     "25006": DatabaseUnavailable,  # read-only, as during a failover
 }
 _ONLY_ON_REQUEST = 1 << 30
-_LISTENER_CHECK = 2.0
+_ROLE_CHECK = 2.0
 # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
 _RELATION = (
     "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
@@ -73,7 +73,7 @@ class Postgres(Dialect):
     def create_engine(self) -> Engine:
         def leave_if_demoted(driver: psycopg.Connection[Any], entry: Any, _proxy: object) -> None:
             # A process that only reads meets no error, and would show the old primary's jobs for ever.
-            if entry.info["took_writes"] and _refuses_writes(driver):
+            if entry.info["took_writes"] and _refuses_writes(driver, entry):
                 engine.dispose()
                 raise sa.exc.DisconnectionError
 
@@ -257,7 +257,7 @@ class Postgres(Dialect):
                         engine.dispose()
                         raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
                     wake()
-                    deadline = time.monotonic() + _LISTENER_CHECK
+                    deadline = time.monotonic() + _ROLE_CHECK
                     while not stop.is_set() and time.monotonic() < deadline:
                         for _ in driver.notifies(timeout=0.25, stop_after=1):
                             wake()
@@ -294,13 +294,21 @@ def _execute(session: Session, compiled: Compiled, params: Params, binary: bool)
         return driver.execute(compiled.sql, values, prepare=True, binary=binary)
 
 
-def _refuses_writes(driver: psycopg.Connection[Any]) -> bool:
-    """From version 14 on the server reports this along with its answers, so it costs no round trip."""
-    return not driver.closed and driver.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+def _refuses_writes(driver: psycopg.Connection[Any], entry: Any) -> bool:
+    """From version 14 on the server reports this along with its answers. An older one is asked now and then."""
+    if driver.closed:
+        return False
+    if driver.pgconn.server_version >= 140000:
+        return driver.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+    if time.monotonic() < entry.info.get("next_role_check", 0):
+        return False
+    entry.info["next_role_check"] = time.monotonic() + _ROLE_CHECK
+    answer = driver.pgconn.exec_(b"SHOW default_transaction_read_only")  # a broken connection gives no row
+    return answer.ntuples == 1 and answer.get_value(0, 0) == b"on"
 
 
 def _note_role(driver: psycopg.Connection[Any], entry: Any) -> None:
-    entry.info["took_writes"] = not _refuses_writes(driver)
+    entry.info["took_writes"] = not _refuses_writes(driver, entry)
 
 
 def _array(kind: str, values: Sequence[Any]) -> object:
