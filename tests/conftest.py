@@ -71,6 +71,17 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(str(what))
 
 
+def needs_django_on(url):
+    """Django refuses a PostgreSQL that is older than it supports."""
+    if url.startswith("postgresql"):
+        import psycopg
+        from django.db.backends.postgresql.features import DatabaseFeatures
+
+        with psycopg.connect(url) as connection:
+            if (connection.info.server_version // 10_000,) < DatabaseFeatures.minimum_database_version:
+                pytest.skip("Django needs a newer PostgreSQL")
+
+
 @pytest.fixture(scope="session")
 def server_of():
     """Starts each kind of server once, when a test first needs it."""

@@ -32,6 +32,7 @@ from afterwork.contrib.django.tasks_api import InvalidTask, TaskResultDoesNotExi
 from afterwork.model.keyring import new_key
 from afterwork.store.urls import parse_url
 from afterwork.testing import Sandbox
+from conftest import needs_django_on
 from support import AT_ONCE, count, wait_until
 
 if django.VERSION >= (6, 0):
@@ -147,6 +148,7 @@ def entry_for(url, **extra):
 @pytest.fixture
 def configure(url):
     """Points Django at the test's database with these backend options, migrates, and returns the App."""
+    needs_django_on(url)
     overrides = []
 
     def use(database=None, migrate=True, **options):

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from sqlalchemy import make_url
 
+from conftest import needs_django_on
 from servers import free_port
 from support import wait_until
 
@@ -20,6 +21,7 @@ TOKEN = "a-token-that-is-only-for-this-test"
 
 @pytest.fixture
 def environment(url):
+    needs_django_on(url)
     url = make_url(url)
     parts = {"NAME": url.database, "USER": url.username, "HOST": url.host, "PORT": url.port}
     database = {f"DB_{key}": str(value) for key, value in parts.items() if value}

@@ -25,6 +25,9 @@ def work_meter(app, kind, server):
         app.close()  # a backend reports its counts when it ends
         ours = "datname = current_database() AND application_name = 'afterwork'"
         wait_until(lambda: sql(app, f"SELECT COUNT(*) FROM pg_stat_activity WHERE {ours}") == [(1,)])
+        if int(sql(app, "SHOW server_version_num")[0][0]) < 150000:  # its collector's figures can be half a second old
+            ended = sql(app, "SELECT now()")[0][0]
+            wait_until(lambda: sql(app, "SELECT pg_stat_get_snapshot_timestamp()")[0][0] > ended)
         tables = "SELECT SUM(seq_tup_read) FROM pg_stat_user_tables"
         return sql(app, f"SELECT ({tables}) + (SELECT SUM(idx_tup_read) FROM pg_stat_user_indexes)")[0][0]
 

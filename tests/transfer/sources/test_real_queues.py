@@ -12,6 +12,7 @@ from oban_environment import oban_python
 from source_tables import run_sql
 from source_tables import take as take_now
 
+from conftest import needs_django_on
 from support import wait_until
 
 QUEUES = Path(__file__).with_name("queues")
@@ -51,6 +52,8 @@ def taken(make_app, new_database):
 
     def take(source, kind):
         url = new_database(kind)
+        if source.startswith("django"):
+            needs_django_on(url)
         copying, moving = (
             make_app(new_database("sqlite"), settings={"sources": {"old": {"kind": source, "url": url} | keys}})
             for keys in ({"action": "copy"}, {"action": "move", "after": "0s"})
