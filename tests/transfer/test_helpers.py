@@ -23,7 +23,7 @@ from afterwork.transfer.sources import take as taking
 def helped(monkeypatch):
     def begin(convertible=None):
         """Only a helper can then convert."""
-        monkeypatch.setattr(helpers, "available", lambda: 1)
+        monkeypatch.setattr(helpers, "available", lambda *_: 1)
         monkeypatch.setattr(import_, "_WORTH_HELPERS", 0), monkeypatch.setattr(taking, "_WORTH_HELPERS", 0)
         if convertible:
             monkeypatch.setattr(convertible, "__call__", None)

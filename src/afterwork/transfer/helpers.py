@@ -26,13 +26,13 @@ _PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); fr
 _INSTALLED_AT = Path(__file__).stat().st_mtime_ns if Path(__file__).exists() else 0
 
 
-def available() -> int:
+def available(fewest_cores: int = 2) -> int:
     """How many are worth starting."""
     # In uWSGI or a frozen program, the executable is that program.
     if not Path(sys.executable or "").name.lower().startswith("python") or getattr(sys, "frozen", False):
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST) if cores > 1 else 0
+    return min(cores, _MOST) if cores >= fewest_cores else 0
 
 
 class Helpers(Generic[_In, _Out]):

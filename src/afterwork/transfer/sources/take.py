@@ -37,6 +37,7 @@ from afterwork.transfer.sources.reader import Reader
 _LOOK_BACK = 30 * DAY
 
 _WORTH_HELPERS = 100_000  # rows; fewer are converted about as soon as they have started
+_FEWEST_CORES = 3  # reading, compressing and the databases keep two busy
 
 _T = TypeVar("_T")
 _Work = tuple[list[Listed], Earlier]
@@ -75,7 +76,7 @@ class Take:
             also = [*reader.mapping["id"], *reader.mapping.get("task", ())] if undated or needed else []
             # One batch is converted while the databases work on another. SQLite works in this process.
             is_server = reader.database.dialect.concurrent_writers
-            count = helpers.available() if is_server and backlog.open_rows >= _WORTH_HELPERS else 0
+            count = helpers.available(_FEWEST_CORES) if is_server and backlog.open_rows >= _WORTH_HELPERS else 0
             lanes = count + 2 if is_server else 1
             with (
                 Helpers(reader.converter(self._cutoff), count) as convert,
