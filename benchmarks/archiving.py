@@ -83,7 +83,7 @@ def measure(bench):
     )
     heading("Archiving")
     row("Archive, jobs/s", m["ours", "archive"], "gzip and INSERT each row", m["rows", "archive"], 10)
-    row("Archive, jobs/s", m["ours", "archive"], "one uncompressed statement a batch", m["statement", "archive"], 1)
+    row("Archive, jobs/s", m["ours", "archive"], "one uncompressed statement a batch", m["statement", "archive"], 1.5)
     row("Archive on MariaDB, jobs/s", m["mariadb", "archive"], "Afterwork on PostgreSQL", m["ours", "archive"], 0.6)
     row("Purge, jobs/s", m["ours", "purge"], "batched DELETE", m["rows", "purge"], 20)
     smaller = partial(row, lower_is_better=True)
