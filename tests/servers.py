@@ -36,9 +36,8 @@ def scratch_folder(durable):
 
 def find_program(*names, patterns=()):
     folders = [folder for pattern in patterns for folder in sorted(glob.glob(pattern), reverse=True)]
-    path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", *folders])
-    for name in names:
-        if found := shutil.which(name, path=path):
+    for folder, name in itertools.product([*os.get_exec_path(), "/usr/sbin", *folders], names):
+        if found := shutil.which(name, path=folder):
             return found
     raise ServerMissing(f"{names[0]} is not installed")
 
