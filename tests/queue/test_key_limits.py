@@ -283,3 +283,31 @@ def test_a_task_gets_a_free_slot_while_another_task_holds_one(make_app, url, was
     app.tasks["long"].enqueue()
     run_inline(app)
     assert ran == ["short", "long"]
+
+
+@pytest.mark.parametrize("on_theirs", [False, True])
+def test_a_debounced_bulk_does_what_its_enqueues_would_one_by_one(app, on_theirs, monkeypatch):
+    monkeypatch.setattr("afterwork.queue.debounce._KEYS_AT_ONCE", 3)
+
+    @app.task(unique_key="{key}", debounce="1h", limit=Limit("all", concurrency=9))
+    def work(key, value):
+        seen.append((key, value))
+        if value == "starts":
+            work.enqueue("pending", 0)
+            calls = [{"key": key, "value": value} for value in (1, 2) for key in keys]
+            with other_session(app) as session:
+                raw = session.connection.dbapi_connection
+                returned.extend((work.using(connection=raw) if on_theirs else work).enqueue_many(calls))
+                raw.commit()
+            rows.extend(count(app, table) for table in ("jobs", "key_places", "unique_keys"))
+
+    keys, seen, returned, rows = ["running", "pending", "new", "z", "é"], [], [], []
+    first = work.enqueue("running", "starts")
+    for _ in range(2):
+        app.clock.advance("2h")
+        run_inline(app)
+    assert rows == [6, 5, 6 * app.context.db.dialect.concurrent_writers]
+    assert returned[:5] == returned[5:] and len({first.id, *returned}) == 6
+    assert sorted(seen[1:]) == [(key, 2) for key in sorted(keys)] and no_rows_left(app)
+    assert [app.jobs.get(one).payload["key"] for one in returned] == keys * 2
+    assert app.jobs.get(returned[0]).unique_key == "running (next)" and app.jobs.get(first.id).status == "completed"

@@ -52,10 +52,10 @@ class Insertion:
         self._check_members(records, new_batches)
         holders = yield from self._add_unique([one for one in records if one.unique_key and not one.debounce])
         yield from self._refuse_outside_holders(records, holders, bool(new_batches))
-        # In key order, so that two callers cannot deadlock.
-        for record in sorted([one for one in records if one.debounce], key=lambda one: one.unique_key or ""):
-            stored, is_new = yield from debounce.meet_plan(self._context, record, self._ours)
-            holders[record.id] = (yield from self._add_unique([stored])).get(stored.id, stored) if is_new else stored
+        for chunk in debounce.in_chunks(one for one in records if one.debounce):
+            answers, new = yield from debounce.meet_plan(self._context, chunk, self._ours)
+            met = yield from self._add_unique(new)
+            holders |= {given: met.get(answer.id, answer) for given, answer in answers.items()}
         yield from self.stream([record for record in records if not record.unique_key])
         yield from self._count([one for one in records if one.batch_id and one.id not in holders], new_batches)
         return [

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import cast, delete, func, insert, select, text
+from sqlalchemy import bindparam, cast, delete, func, insert, select, text
 
 from afterwork.model.record import Record, decode_record
 from afterwork.store.database import Database
@@ -28,6 +28,7 @@ _TAKE_UNUSED = (
 )
 # Release 0.1.0 may still be enqueueing, and it makes no row for a key.
 _HELD_AMONG = f"SELECT unique_key FROM {jobs.name} WHERE unique_key = ANY(%s::text[])"
+_UNLOCK = delete(unique_keys).where(unique_keys.c.id == bindparam("digest"))
 _PRUNE_BATCH = 1000
 
 
@@ -72,9 +73,10 @@ def lock_plan(dialect: Dialect, keys: Sequence[str], ours: Database | None) -> P
     return [*(yield from _locked_holders(digests, ours if dialect.name == "mysql" else None)).values()]
 
 
-def unlock_plan(key: str) -> Plan[None]:
-    """For a key that was locked, and that no job holds."""
-    yield delete(unique_keys).where(unique_keys.c.id == digest(key)), None
+def unlock_plan(keys: Sequence[str]) -> Plan[None]:
+    """For keys that were locked, and that no job holds."""
+    if keys:  # one by one, because for a list MariaDB may scan the table, and wait for others' keys
+        yield _UNLOCK, [{"digest": digest(key)} for key in keys]
 
 
 def commits_each_statement(ours: Database) -> Plan[bool]:
