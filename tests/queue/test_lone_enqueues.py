@@ -250,3 +250,14 @@ def test_an_unknown_release_of_the_driver_gets_no_shortcut(make_app, url, monkey
     task = warm_task(app := make_app(url))
     task.enqueue("a"), asyncio.run(task.aenqueue("b"))
     assert texts(app) == ["a", "b", "first"]
+
+
+def test_an_enqueue_that_cannot_be_sent_again_fails(make_app, url, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    task = warm_task(app := make_app(url))
+    app.context.db.kept.slot[0].tx.driver.execute("SET default_transaction_read_only = on")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        asyncio.run(asyncio.wait_for(task.aenqueue("a"), 10))

@@ -34,10 +34,13 @@ def start_adding(database: Database, row: Row, done: Finish, redo: Callable[[], 
         return False
 
     def finish(error: BaseException | None) -> None:
-        if error is None:
-            database.kept.keep(kept)
-        elif (error := _give_up(database, kept, error)) is None:
-            return redo()
+        try:
+            if error is None:
+                database.kept.keep(kept)
+            elif (error := _give_up(database, kept, error)) is None:
+                return redo()
+        except Exception as unexpected:  # the loop would only log it, and the caller would wait for ever
+            error = unexpected
         done(error)
 
     if not (started := kept.inserter.start(row, asyncio.get_running_loop(), finish)):
