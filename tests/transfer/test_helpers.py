@@ -96,3 +96,39 @@ def test_a_source_reads_alike_with_helpers(make_app, new_database, helped):
     take(app := make_app("sqlite:///b.db", settings=old.settings("move", timezone="Asia/Tokyo")))
     first, second = ([(job.id, job.payload, job.attempts) for job in one.jobs.find()] for one in (alone, app))
     assert (len(first), second, old.ids()) == (11, first, [])
+
+
+def test_a_helper_runs_nothing_of_the_working_folder_and_may_print_as_it_starts(monkeypatch):
+    Path("queue.py").write_text("open('ran', 'w')")
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('agent started', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('site').resolve()}{os.pathsep}{Path(helpers.__file__).parents[2]}")
+    monkeypatch.syspath_prepend(os.getcwd())
+    with Helpers(call, 1) as convert:
+        assert (convert(os.getpid) != os.getpid(), Path("ran").exists()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("written", "count"),
+    [
+        ({}, 4),
+        ({"cpu.max": "max 100000\n"}, 4),
+        ({"cpu.max": "150000 100000\n"}, 0),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+    ],
+)
+def test_a_container_gets_no_more_helpers_than_its_quota(monkeypatch, written, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(helpers, "_CGROUP", Path(), raising=False)
+    Path("cpu").mkdir()
+    for name, text in written.items():
+        Path(name).write_text(text)
+    assert helpers.available() == count
+
+
+def test_a_list_of_workers_is_kept_wherever_its_row_stands(sqlite_app):
+    Path("in.jsonl").write_text(lines({"worker": "a,b"}, {"worker": ["a", "b"]}))
+    sqlite_app.jobs.import_file("in.jsonl")
+    kept = [[line.message for line in sqlite_app.jobs.list(where={"n": n})[0].attempts[0].logs] for n in (0, 1)]
+    assert kept == [[], ['{"worker":["a","b"]}']]

@@ -165,8 +165,8 @@ class _Given:
         for ours, limit in (("error", MAX_ERROR), ("traceback", MAX_TRACEBACK)):
             if ours in self and any(self[ours]):
                 kept[self._mapping[ours][0]] = [v if v and len(str(v)) > limit else None for v in self[ours]]
-        if "worker" in self and _is_list(next(filter(None, self["worker"]), None)):
-            kept[self._mapping["worker"][0]] = [v if "," in str(v) else None for v in self["worker"]]
+        if "worker" in self:
+            kept[self._mapping["worker"][0]] = [v if "," in str(v) and _is_list(v) else None for v in self["worker"]]
         names = tuple(sorted(kept, key=as_word))
         try:
             texts = [*map(cells.encode, map(_row_type(names), *map(kept.get, names)))] if names else []  # type: ignore[arg-type]

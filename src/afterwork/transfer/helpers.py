@@ -21,7 +21,11 @@ _Out = TypeVar("_Out")
 
 _MOST = 4  # with more, reading and storing are the limit
 _PIPE_BYTES = 1 << 20  # a thread waits for the interpreter's lock after each read
-_PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
+# The caller's path comes last, since it may begin with a folder that has its own queue.py.
+_PROGRAM = f"import pickle, sys; sys.path += pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
+_FLAGS = ["-P", *["-E"] * sys.flags.ignore_environment, *["-s"] * sys.flags.no_user_site]
+_ANSWER = b"afterwork answers\n"  # what comes before was printed by something else, such as a sitecustomize
+_CGROUP = Path("/sys/fs/cgroup")
 # So that a process which has outlived an upgrade gets no answer from the new release.
 _INSTALLED_AT = Path(__file__).stat().st_mtime_ns if Path(__file__).exists() else 0
 
@@ -32,7 +36,18 @@ def available(fewest_cores: int = 2) -> int:
     if not Path(sys.executable or "").name.lower().startswith("python") or getattr(sys, "frozen", False):
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, _quota())
     return min(cores, _MOST) if cores >= fewest_cores else 0
+
+
+def _quota() -> int:
+    """In whole cores. A container sees all those of its host."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
+            if quota > 0:
+                return quota // period
+    return sys.maxsize
 
 
 class Helpers(Generic[_In, _Out]):
@@ -61,6 +76,7 @@ class Helpers(Generic[_In, _Out]):
         try:
             if process and process.stdout:
                 _send(process.stdin, item)
+                next(line for line in process.stdout if line.endswith(_ANSWER))
                 answer: list[_Out] = pickle.load(process.stdout)
                 if answer:
                     return answer[0]
@@ -90,7 +106,7 @@ class Helpers(Generic[_In, _Out]):
 
     def _start(self) -> subprocess.Popen[bytes] | None:
         with suppress(Exception):
-            pipe, command = subprocess.PIPE, [sys.executable, "-P", "-c", _PROGRAM]
+            pipe, command = subprocess.PIPE, [sys.executable, *_FLAGS, "-c", _PROGRAM]
             process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, pipesize=_PIPE_BYTES
             )
@@ -108,6 +124,7 @@ def serve() -> None:
         item, answer = pickle.load(sys.stdin.buffer), []
         with suppress(Exception):
             answer = [convert(item)]
+        sys.stdout.buffer.write(_ANSWER)
         _send(sys.stdout.buffer, answer)
 
 

@@ -12,8 +12,6 @@ from afterwork.model.record import AttemptRecord, Record
 from afterwork.transfer import cells, layouts
 from afterwork.transfer.layouts import Layout
 
-Values = Mapping[str, Any]
-
 
 class Referrer(NamedTuple):
     """A table whose rows name jobs that the other queue still needs."""
