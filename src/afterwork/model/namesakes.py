@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from afterwork.model.ids import retimed
+from afterwork.model.ids import is_on_a_second, retimed
 from afterwork.model.instants import SECOND
 from afterwork.model.matching import SOURCE_TAG, is_imported
 from afterwork.model.record import Record
@@ -23,8 +23,22 @@ class ErasedTimes(NamedTuple):
 
 def erased_times(records: Iterable[Record]) -> Iterator[ErasedTimes]:
     for record in filter(is_imported, records):
-        for one in sorted({record.id, retimed(record.id, max(record.created_at, 0) // SECOND * SECOND)}):
-            yield ErasedTimes(one, record.id, times_of(record))
+        ids = {record.id, _id_at(record, record.created_at)}
+        if _is_unique(record):  # its id tells all, so its times are not kept
+            yield from (ErasedTimes(one, record.id, ()) for one in ids - {record.id})
+        else:
+            yield from (ErasedTimes(one, record.id, times_of(record)) for one in sorted(ids))
+
+
+def ids_given_up(record: Record) -> set[str]:
+    """Those that the row of a job may give, if that job was set apart under another."""
+    if is_imported(record) and not is_on_a_second(record.id):
+        return {_id_at(record, at) for at in (record.created_at, record.finished_at or 0)}
+    return set()
+
+
+def _id_at(record: Record, at: int) -> str:
+    return retimed(record.id, max(at, 0) // SECOND * SECOND)
 
 
 def times_of(record: Record) -> tuple[int, ...]:
@@ -47,9 +61,13 @@ def is_numbered(record: Record) -> bool:
     return old_id(record).isdecimal()
 
 
+def _is_unique(record: Record) -> bool:
+    return len(old_id(record)) >= _UNIQUE_LENGTH and not is_numbered(record)
+
+
 def is_surely(record: Record, times: Iterable[int]) -> bool:
     """Whether it is the job that has its id and these times, beyond any coincidence."""
-    if len(old_id(record)) >= _UNIQUE_LENGTH and not is_numbered(record):
+    if _is_unique(record):
         return True
     fine = {at for at in times_of(record) if at % SECOND}
     shared = fine.intersection(times)

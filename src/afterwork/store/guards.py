@@ -1,10 +1,10 @@
 """What stands in the way of deleting: holds, floors, and the epoch that changes with them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import select, update
+from sqlalchemy import Select, or_, select, update
 
 from afterwork.model.filter import Filter
 from afterwork.model.ids import new_id
@@ -125,8 +125,20 @@ def remember_times(tx: Tx, kept: list[ErasedTimes]) -> None:
 
 
 def times_of_erased(tx: Tx, ids: Iterable[str]) -> list[ErasedTimes]:
-    rows = tx.rows(select(erased_times).where(tx.among(erased_times.c.id, ids)))
-    return [ErasedTimes(row.id, row.job_id, tuple(msgspec.json.decode(row.times))) for row in rows]
+    return _times(tx, select(erased_times).where(tx.among(erased_times.c.id, ids)))
+
+
+def all_erased_times(tx: Tx) -> Iterator[ErasedTimes]:
+    own, job = erased_times.c.id, erased_times.c.job_id
+    query = select(erased_times).order_by(own, job).limit(_PAGE)
+    page = _times(tx, query)
+    while page:
+        yield from page
+        page = _times(tx, query.where(own >= page[-1].id, or_(own > page[-1].id, job > page[-1].job_id)))
+
+
+def _times(tx: Tx, query: Select[Any]) -> list[ErasedTimes]:
+    return [ErasedTimes(row.id, row.job_id, tuple(msgspec.json.decode(row.times))) for row in tx.rows(query)]
 
 
 def erased_ids(tx: Tx) -> Iterator[str]:

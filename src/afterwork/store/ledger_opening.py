@@ -47,3 +47,5 @@ def _as_it_stands(tx: Tx) -> Iterator[Entry]:
         yield Entry(lines=[line for line, _ in some], endings={line.id: end for line, end in some if end})
     for ids in chunks(guards.erased_ids(tx), PER_ENTRY):
         yield Entry(erased=ids)
+    for kept in chunks(guards.all_erased_times(tx), PER_ENTRY):
+        yield Entry(erased_times=kept)

@@ -1,13 +1,15 @@
 """Tells cheaply, for thousands of ids at once, which may be known here."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import or_, select
 
 from afterwork.model.ids import FINGERPRINT_SIZE, split_fingerprints
+from afterwork.model.namesakes import ids_given_up
+from afterwork.model.record import Record
 from afterwork.store.catalog import overlapping
-from afterwork.store.tables import erased, erased_times, finished, jobs, locators, segments
+from afterwork.store.tables import erased, erased_times, finished, jobs, locators, namesakes, segments
 from afterwork.store.transaction import Tx
 
 _IDS_PER_PAGE = 50_000
@@ -17,7 +19,7 @@ _LOCATORS_PER_PAGE = 500
 def maybe_known(tx: Tx, ids: Sequence[str]) -> set[str]:
     """Every one that is live, archived or erased, and a few others. Ask in a snapshot."""
     wanted, known = sorted(ids), set[str]()
-    for table in (jobs, finished, erased, erased_times):
+    for table in (jobs, finished, erased, erased_times, namesakes):
         # Ids from elsewhere tend to lie in a stretch of their own.
         query = select(table.c.id).where(table.c.id.between(wanted[0], wanted[-1]))
         if tx.rows(query.order_by(table.c.id).limit(1).offset(len(wanted) // 2)):
@@ -35,6 +37,12 @@ def maybe_known(tx: Tx, ids: Sequence[str]) -> set[str]:
         if start < end and (shared := split_fingerprints(fingerprints).intersection(marks[start:end])):
             known.update(wanted[at] for at in range(start, end) if marks[at] in shared)
     return known
+
+
+def note_set_apart(tx: Tx, records: Iterable[Record]) -> None:
+    """So that their rows are still looked at closely once the jobs that had their ids are purged."""
+    if ids := sorted({one for record in records for one in ids_given_up(record)}):
+        tx.execute(tx.dialect.upsert(namesakes), [{"id": one} for one in ids])
 
 
 def finished_ids(tx: Tx, queues: Collection[str], after: str) -> list[str]:

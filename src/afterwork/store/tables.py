@@ -181,6 +181,8 @@ erased = _table("erased", _key("id", ID))
 
 erased_times = _table("erased_times", _key("id", ID), _key("job_id", ID), *_columns(times=TEXT))
 
+namesakes = _table("namesakes", _key("id", ID))
+
 receipts = _table(
     "receipts", _key("id", ID), *_columns(source=QUEUE, hour=BigInteger, jobs=Integer, weight=BigInteger, digests=BYTES)
 )

@@ -18,7 +18,7 @@ from afterwork.model.record import decode_record
 from afterwork.model.results import ImportResult, OnProgress
 from afterwork.model.segment import BATCH_BYTES
 from afterwork.model.text import check_choice, check_queue
-from afterwork.store import finished, journal
+from afterwork.store import finished, journal, presence
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 from afterwork.transfer import earlier, helpers
@@ -114,6 +114,8 @@ class Import:
         stamp_of |= {job_id: stamp_of[job_id] or now for job_id, old in admitted.replaced.items() if old.segment}
         entries = [(record, stamp_of[record.id]) for record in admitted.records]
         entries += [(decode_record(row[-1]), stamp) for row, stamp in new if stamp]
+        apart = (row for row, alias in zip(rows, aliases, strict=True) if row[0] == alias)
+        presence.note_set_apart(tx, (decode_record(row[-1]) for row in apart))
         finished.add_rows(tx, [row for row, stamp in new if stamp is None])
         finished.add(tx, [record for record, stamp in entries if stamp is None])
         archived = [(record, stamp) for record, stamp in entries if stamp]

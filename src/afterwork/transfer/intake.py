@@ -114,6 +114,8 @@ class Intake:
         old = [*admitted.replaced.values()]
         if old and not self._dry_run and len(removal.take(tx, old)) < len(old):
             raise DatabaseBusy("A job that is being updated keeps moving; try again.")
+        if not self._dry_run:
+            presence.note_set_apart(tx, admitted.records)
         return admitted
 
     def _judge(
@@ -203,9 +205,10 @@ def alias_of(record: Record) -> str | None:
 
 
 def alias_in_export(record: Record) -> str | None:
-    """A job that began here has none, and nor has a run that was set apart."""
-    has_one = record.tags and record.tags[0].startswith(SOURCE_TAG) and is_on_a_second(record.id)
-    return alias_of(record) if has_one else None
+    """A job that began here has none. For one that may have been set apart, it is its own id."""
+    if not (record.tags and record.tags[0].startswith(SOURCE_TAG)):
+        return None
+    return alias_of(record) if is_on_a_second(record.id) else record.id
 
 
 def _places(record: Record, earlier: Earlier) -> list[str]:
@@ -255,7 +258,7 @@ def _is_other_work(old: Record, new: Record) -> bool:
 
 def _says_all_of(old: Record, new: Record) -> bool:
     if not is_same_instant(old.finished_at, new.finished_at):
-        return True  # it has run since
+        return not _is_other_work(old, new)  # it has run since
     kept, last = old.attempts[-1], new.attempts[-1]
     return (
         (old.status, old.result, kept.error, kept.traceback) == (new.status, new.result, last.error, last.traceback)

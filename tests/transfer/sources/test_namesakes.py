@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from source_tables import COLUMNS, OldQueue, at, numbers, take
+from source_tables import COLUMNS, OldQueue, at, numbers, run_sql, take
 
 from support import folder_url, load_backup, passes, take_backup, tiers_to
 
@@ -88,6 +88,7 @@ def test_a_uuid_names_one_job_whatever_its_times(reading):
     load(app, 1, 8.1, 8.3, 9.2, name)
     app.jobs.erase(where={"n": 1})
     assert load(app, 1, 8.5, 8.6, 9.7, name).erased == 1
+    assert run_sql("sqlite:///here.db", "SELECT * FROM afterwork_erased_times") == []
 
 
 @pytest.mark.parametrize("then", ["nothing", "purge", "restore"])
@@ -124,3 +125,48 @@ def test_a_job_that_had_to_take_another_id_gains_what_its_row_says_later(table, 
     other.sql("UPDATE old_jobs SET output = '5', ended = :ended", {"ended": at(9.7)} | change)
     take(app := reading(b=other.source("move")))
     assert ([job.result for job in app.jobs.find(where={"n": 2})], other.ids()) == ([5], [])
+
+
+def purge_the_first(app):
+    assert app.archive.purge(older_than="0s").jobs_purged == 1
+    passes(app)
+
+
+@pytest.mark.parametrize("then", ["restore", "export"])
+def test_a_job_that_had_to_take_another_id_is_known_once_its_namesake_is_purged(reading, then):
+    app = reading(settings=tiers_to(folder_url()))
+    load(app, 1, 8.1, 8.3, 9.2), passes(app)
+    backup = take_backup(app)
+    load(app, 2, 8.5, 8.6, 9.7), purge_the_first(app)
+    assert (load(app, 2, 8.5, 8.6, 9.7).already_present, numbers(app)) == (1, [2])
+    if then == "restore":
+        load_backup(app, backup)
+        assert app.archive.reconcile().problems == []
+    else:
+        app.jobs.export("all.jsonl")
+        (app := reading("sqlite:///other.db")).jobs.import_file("all.jsonl")
+    assert (load(app, 2, 8.5, 8.6, 9.7).already_present, numbers(app)) == (1, [2])
+
+
+def test_a_job_that_was_redacted_before_its_erasure_does_not_come_back(reading, url):
+    app = reading(url, settings={"archive": {"redact_after": "1d"}})
+    load(app, 1, 8.1, 8.3, 9.2), passes(app), load(app, 2, 8.5, 8.6, 9.7), purge_the_first(app)
+    assert app.jobs.erase(task="pay").erased == 1
+    assert (load(app, 2, 8.5, 8.6, 9.7).erased, app.jobs.count()) == (1, 0)
+
+
+def test_a_row_is_not_deleted_for_an_earlier_run_of_its_namesake(table, reading):
+    app = reading(b=table(2, 8, 8, 9).source("move", columns=STARTED))
+    load(app, 1, 8, 8, 9), load(app, 1, 8, 70, 71)
+    assert (take(app).deleted, numbers(app)) == (1, [1, 2])
+
+
+def test_a_new_ledger_keeps_the_times_of_erased_jobs_and_verify_misses_them(reading):
+    app = reading(settings=tiers_to(folder_url()))
+    load(app, 1, 8.1, 8.3, 9.2), load(app, 2, 8.5, 8.6, 9.7), passes(app)
+    app.jobs.erase(where={"n": 2})
+    app.archive.reconcile(new_ledger=True)
+    run_sql("sqlite:///here.db", "DELETE FROM afterwork_erased_times")
+    assert not app.archive.verify().ok
+    app.archive.reconcile()
+    assert (load(app, 2, 8.5, 9000, 9001).erased, app.archive.verify().ok) == (1, True)

@@ -17,7 +17,7 @@ from afterwork.model.ledger import listed, new_salt
 from afterwork.model.record import Record, decode_record, lines_of
 from afterwork.model.results import ReconcileResult
 from afterwork.model.segment import Segment
-from afterwork.store import attempted, batches, catalog, jobs, journal, ledger, meta
+from afterwork.store import attempted, batches, catalog, jobs, journal, ledger, meta, presence
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 
@@ -79,6 +79,7 @@ def adopt(
             entered = replace(header, jobs=len(kept), removed=removed, salt=header.salt or new_salt())
             catalog.discard_remains(tx, header.id)
             catalog.add(tx, [(entered, index_for(header, plain))])
+            presence.note_set_apart(tx, (hit.record for hit in found))
             journal.record(tx, operation, len(kept), header.stored_bytes)
             ledger.pending(tx).entry.unproved = listed(header).digest != digest
         return len(kept), len(older)

@@ -151,6 +151,9 @@ def _in_guards(tx: Tx, replay: Replay) -> Iterator[str]:
     yield from _differences("The floor of queue {}", replay.floors, guards.read_floors(tx))
     yield from _differences('The delete_after = "never" of queue {}', replay.spared, guards.read_spared(tx))
     yield from _differences("The erased id {}", dict.fromkeys(replay.erased), dict.fromkeys(guards.erased_ids(tx)))
+    both = replay.erased_times.values(), guards.all_erased_times(tx)
+    expected, found = ({f"{one.job_id} under {one.id}": one.times for one in kept} for kept in both)
+    yield from _differences("What is kept of the erased job {}", expected, found)
 
 
 def _differences(what: str, expected: Mapping[str, object], found: Mapping[str, object]) -> Iterator[str]:

@@ -85,8 +85,9 @@ class _Join:
         lost = {name: one for name, one in theirs.segments.items() if one.tier == LOCAL and name not in own.segments}
         doubtful = bool(own.forged or own.unproved or own.problems)
         entries = [self._guards(rows), *self._journal()]
-        erased = _chunks(own.erased.keys() - theirs.erased.keys())
-        entries += [Entry(erased=ids, erased_times=own.times_of(ids)) for ids in erased]
+        entries += [Entry(erased=ids) for ids in _chunks(own.erased.keys() - theirs.erased.keys())]
+        times = [one for ids, one in own.erased_times.items() if ids not in theirs.erased_times]
+        entries += [Entry(erased_times=kept) for kept in chunks(times, PER_ENTRY)]
         entries += [Entry(added={name: added[name] for name in names}) for names in _chunks(added)]
         for entry in filter(Entry().__ne__, entries):
             entry.lines.append(operation.line())
@@ -178,7 +179,8 @@ def _bring_tables_up(tx: Tx, result: CaughtUp, rows: Sequence[HoldRow]) -> None:
     guards.set_spared(tx, guards.read_spared(tx) | replay.spared)
     for ids in _chunks(replay.erased.keys() - set(guards.erased_ids(tx))):
         guards.remember_erased(tx, ids)
-        guards.remember_times(tx, replay.times_of(ids))
+    for kept in chunks(sorted({*replay.erased_times.values()}.difference(guards.all_erased_times(tx))), PER_ENTRY):
+        guards.remember_times(tx, kept)
 
 
 def _chunks(names: Iterable[str]) -> Iterator[list[str]]:

@@ -27,7 +27,7 @@ class Replay:
         self.lines: dict[str, Line] = {}
         self.endings: dict[str, Ending] = {}
         self.erased: dict[str, bool] = {}  # whether even a redacted record must not come back
-        self.erased_times: dict[str, set[ErasedTimes]] = {}  # by job
+        self.erased_times: dict[tuple[str, str], ErasedTimes] = {}  # by its two ids
         self.holds: dict[str, str] = {}
         self.released: set[str] = set()
         self.floors: dict[str, int] = {}
@@ -61,9 +61,6 @@ class Replay:
             if not accounted or not needed.isdisjoint(added):
                 needed.update(dropped)
         return needed
-
-    def times_of(self, erased: Iterable[str]) -> list[ErasedTimes]:
-        return [one for job_id in erased for one in sorted(self.erased_times.get(job_id, ()))]
 
     def with_forerunners(self, segment_ids: Iterable[str]) -> set[str]:
         """These segments, and those that their jobs were in before."""
@@ -133,8 +130,7 @@ class Replay:
         self.endings |= entry.endings
         whole = bool(entry.lines) and entry.lines[-1].action == "erase"
         self.erased |= {job_id: whole or self.erased.get(job_id, False) for job_id in entry.erased}
-        for one in entry.erased_times:
-            self.erased_times.setdefault(one.job_id, set()).add(one)
+        self.erased_times |= {one[:2]: one for one in entry.erased_times}
         self.holds |= entry.holds
         for hold_id in entry.released:
             self.holds.pop(hold_id, None)

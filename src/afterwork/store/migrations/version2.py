@@ -55,6 +55,7 @@ _TABLES = {
     "ledger": ("number", "number:bigint entry:bytes signature:name?"),
     "ledger_copies": ("name", "name:name content:bytes"),
     "erased_times": ("id, job_id", "id:id job_id:id times:text"),
+    "namesakes": ("id", "id:id"),
     "receipts": ("id", "id:id source:queue hour:bigint jobs:integer weight:bigint digests:bytes"),
     "task_activity": (
         "width, minute, task, outcome, bucket",
