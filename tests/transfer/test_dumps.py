@@ -222,3 +222,10 @@ def test_a_payload_reads_alike_in_the_first_block_and_in_later_ones(sqlite_app, 
         else:
             load(sqlite_app, text, "in.jsonl")
             assert sqlite_app.jobs.list(tag=f"source:{2 * number - 1}")[0].payload == {"v": read}
+
+
+def test_a_hexadecimal_value_is_read_whatever_stands_above_it(sqlite_app):
+    values = ["plain", "\\x" + b'{"n": 1}'.hex(), "\\xyz"]
+    rows = [f"{n},pay,completed,2025-01-0{n},{value}" for n, value in enumerate(values, 1)]
+    load(sqlite_app, "\n".join(["id,task,status,finished_at,result", *rows]))
+    assert [sqlite_app.jobs.list(tag=f"source:{n}")[0].result for n in (1, 2, 3)] == ["plain", {"n": 1}, "\\xyz"]

@@ -78,9 +78,9 @@ def filled(values: Sequence[Any]) -> list[Any]:
 
 def binary(values: Sequence[Any]) -> Sequence[Any]:
     """Bytes for what PostgreSQL has dumped as hexadecimal."""
-    if not str(next(filter(None, values), "")).startswith("\\x"):
-        return values
-    return [bytes.fromhex(v[2:]) if type(v) is str and _HEXADECIMAL.fullmatch(v) else v for v in values]
+    return [
+        bytes.fromhex(v[2:]) if type(v) is str and v[:1] == "\\" and _HEXADECIMAL.fullmatch(v) else v for v in values
+    ]
 
 
 def times(values: Sequence[Any], name: str, order: DateOrder | None = None, zone: tzinfo = UTC) -> list[Any]:
