@@ -37,11 +37,6 @@ class Channel:
         self._measure()
         return message
 
-    def peek(self) -> bytearray:
-        """Reads once, and shows the first message without taking it. It is empty if that is not whole yet."""
-        self._read()
-        return self._unread[_LENGTH.size : self._end_of_first * self.has_message]
-
     def _read(self) -> None:
         if not (arrived := self.socket.recv(_CHUNK)):
             raise EOFError

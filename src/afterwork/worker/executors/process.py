@@ -22,12 +22,9 @@ from afterwork.worker.running_job import RunningJob
 # In seconds.
 _CHECK_INTERVAL = 0.05
 _IDLE_INTERVAL = 0.5
-_JUST_NOW = 0.001
-MOMENT = 0.02  # a job that is shorter counts as short
 _TIME_TO_START = 120.0
 _TIME_TO_READ = 10.0
 
-_SMALL = 4096  # in bytes; any socket has room for that
 _BROKEN = (EOFError, OSError, msgspec.DecodeError)
 _decode_message = msgspec.msgpack.Decoder(dict[str, Any] | Ending).decode
 
@@ -39,53 +36,18 @@ class Child:
         self._forks = forks
         self._channel: Channel | None = None
         self._is_ready = False
-        self._sent_at: float | None = None  # of the job that it has
-        self._quick_until = 0.0  # its last job was short and silent, and it is taken to be alive until then
-        self._has_logged = False
-
-    @property
-    def is_quick(self) -> bool:
-        return time.monotonic() < self._quick_until
-
-    def fileno(self) -> int:
-        assert self._channel
-        return self._channel.socket.fileno()
-
-    def offer(self, job: RunningJob) -> bool:
-        """Sends a job to a quick child, unless that could block. `call` then waits for it."""
-        if job.definition.needs_process and (job.definition.options.timeout or 0) > 2 * MOMENT:
-            with suppress(OSError):
-                return len(order := _order(job)) <= _SMALL and self._send(order)
-        return False
-
-    def take_success(self) -> Ending | None:
-        """Call it when there is something to read. It leaves anything else for `call`."""
-        assert self._channel
-        try:
-            message = _decode_message(self._channel.peek())
-        except _BROKEN:
-            return None
-        if not (isinstance(message, Ending) and message.outcome == "completed"):
-            return None
-        self._channel.receive()
-        self._sent_at = None
-        return message
 
     def call(self, job: RunningJob) -> Ending:
         current.set(job)
         try:
-            if self._sent_at is None:
-                if not self._living_channel():
-                    self._start()
-                if not self._is_ready and self._answer(job, time.monotonic() + _TIME_TO_START) != READY:
-                    self._kill()
-                    return stopped(job) if job.stop_reason else postponed("process")
-                self._send(_order(job))
-            sent_at, self._sent_at = self._sent_at or 0, None
-            if ending := self._answer(job, sent_at + (job.definition.options.timeout or 0)):
-                now = time.monotonic()
-                is_quick = now - sent_at < MOMENT / 2 and ending.outcome == "completed" and not self._has_logged
-                self._quick_until = now + _JUST_NOW if is_quick else 0
+            channel = self._living_channel() or self._start()
+            if not self._is_ready and self._answer(job, time.monotonic() + _TIME_TO_START) != READY:
+                self._kill()
+                return stopped(job) if job.stop_reason else postponed("process")
+            self._is_ready = False  # a job that never reached the child has not failed
+            channel.send(_order(job))
+            self._is_ready = True
+            if ending := self._answer(job, time.monotonic() + (job.definition.options.timeout or 0)):
                 return ending
             if not job.stop_reason and (ending := self._last_words(job)):
                 return ending
@@ -118,19 +80,13 @@ class Child:
             return None
         return 0 if channel.has_message or self._events.poll(0) else _IDLE_INTERVAL
 
-    def _send(self, order: bytes) -> bool:
-        assert self._channel
-        self._is_ready = False  # a job that never reached the child has not failed
-        self._channel.send(order)
-        self._is_ready, self._has_logged, self._sent_at, self._quick_until = True, False, time.monotonic(), 0
-        return True
-
-    def _start(self) -> None:
+    def _start(self) -> Channel:
         self._is_ready = False
         channel, self._control = self._forks.spawn()
         self._channel, self._events = Channel(channel, _CHECK_INTERVAL), select.poll()
         self._events.register(channel, select.POLLIN)
         self._events.register(self._control, select.POLLIN)
+        return self._channel
 
     def _living_channel(self) -> Channel | None:
         try:
@@ -153,7 +109,6 @@ class Child:
                 if isinstance(message, Ending):
                     yield message
                 else:
-                    self._has_logged = True
                     _handle(message) if message.pop(OF_THE_JOB) else Context().run(_handle, message)
             elif may_wait:
                 self._is_readable(channel, 0)

@@ -13,7 +13,6 @@ from afterwork.worker.attempts import Attempts, Ending, postponed, stopped
 from afterwork.worker.executors.fork_server import ForkServer
 from afterwork.worker.executors.loop import Finish, PassOn
 from afterwork.worker.executors.process import Child
-from afterwork.worker.executors.relay import Relay
 from afterwork.worker.running_job import RunningJob
 
 _TIME_TO_EXIT = 5.0
@@ -34,7 +33,6 @@ class ThreadExecutor:
         forks: ForkServer,
     ) -> None:
         self.attempts, self.variables, self.clock, self.finish, self.forks = attempts, variables, clock, finish, forks
-        self.relay = Relay(clock, finish)
         self._pass_on = pass_on
         self._loop = asyncio.get_running_loop()
         self._idle: list[_JobThread] = []
@@ -81,10 +79,6 @@ class _JobThread(threading.Thread):
         while job := self._wait_for_job():
             while job and not job.definition.is_async:
                 started_at = micros()
-                if job.definition.needs_process and self._child.is_quick:
-                    job, started_at = executor.relay.carry(self._child, job)
-                    if not job or job.definition.is_async:
-                        break
                 call = self._child.call if job.definition.needs_process else self._call
                 job = executor.finish(job, executor.variables.copy().run(call, job), started_at)
             executor.give_up_slot(self, job)

@@ -2,14 +2,8 @@ import logging
 import os
 import time
 
-from afterwork.worker.executors.process import Child
 
-
-def test_each_job_among_short_ones_runs_once_and_keeps_its_own_outcome(sqlite_app, monkeypatch):
-    relayed, take_success = [], Child.take_success
-    monkeypatch.setattr(Child, "is_quick", property(lambda child: child._channel and child._is_ready))
-    monkeypatch.setattr(Child, "take_success", lambda child: relayed.append(take_success(child)) or relayed[-1])
-
+def test_each_job_among_short_ones_runs_once_and_keeps_its_own_outcome(sqlite_app):
     def work(n, how, filler=""):
         with open("runs", "a") as runs:
             runs.write(f"{n}\n")
@@ -36,7 +30,7 @@ def test_each_job_among_short_ones_runs_once_and_keeps_its_own_outcome(sqlite_ap
 
     with open("runs") as runs:
         ran = sorted(map(int, runs))
-    assert len(set(ran)) == len(ran) and any(relayed)
+    assert len(set(ran)) == len(ran)
     for n, how in enumerate(hows):
         job = sqlite_app.jobs.get(jobs[n].id)
         [attempt] = job.attempts
