@@ -12,7 +12,6 @@ class Channel:
         """With `patience`, `receive` waits no more than that many seconds."""
         self.socket = connected
         self._unread = bytearray()
-        self._end_of_first = _LENGTH.size  # at least
         # Whatever the program's default timeout is. Python's own timeout would take a second call.
         connected.setblocking(True)
         timeval = struct.pack("ll", *divmod(int(patience * 1e6), 10**6))
@@ -22,27 +21,25 @@ class Channel:
     def has_message(self) -> bool:
         return len(self._unread) >= self._end_of_first
 
+    @property
+    def _end_of_first(self) -> int:
+        """At least, while its length has not arrived."""
+        has_length = len(self._unread) >= _LENGTH.size
+        return _LENGTH.size + (_LENGTH.unpack_from(self._unread)[0] if has_length else 0)
+
     def send(self, message: bytes) -> None:
         self.socket.sendall(_LENGTH.pack(len(message)) + message)
 
     def receive(self) -> bytearray | None:
         """None if its patience ran out. Raises EOFError once the other end is closed."""
         try:
-            while len(self._unread) < self._end_of_first:
-                self._read()
+            while not self.has_message:
+                if not (arrived := self.socket.recv(_CHUNK)):
+                    raise EOFError
+                self._unread += arrived
         except BlockingIOError:
             return None
-        message = self._unread[_LENGTH.size : self._end_of_first]
-        del self._unread[: self._end_of_first]
-        self._measure()
+        end = self._end_of_first
+        message = self._unread[_LENGTH.size : end]
+        del self._unread[:end]
         return message
-
-    def _read(self) -> None:
-        if not (arrived := self.socket.recv(_CHUNK)):
-            raise EOFError
-        self._unread += arrived
-        self._measure()
-
-    def _measure(self) -> None:
-        has_length = len(self._unread) >= _LENGTH.size
-        self._end_of_first = _LENGTH.size + (_LENGTH.unpack_from(self._unread)[0] if has_length else 0)

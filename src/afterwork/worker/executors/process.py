@@ -41,13 +41,13 @@ class Child:
         current.set(job)
         try:
             channel = self._living_channel() or self._start()
-            if not self._is_ready and self._answer(job, time.monotonic() + _TIME_TO_START) != READY:
+            if not self._is_ready and self._answer(job, _TIME_TO_START) != READY:
                 self._kill()
                 return stopped(job) if job.stop_reason else postponed("process")
             self._is_ready = False  # a job that never reached the child has not failed
             channel.send(_order(job))
             self._is_ready = True
-            if ending := self._answer(job, time.monotonic() + (job.definition.options.timeout or 0)):
+            if ending := self._answer(job, job.definition.options.timeout or 0):
                 return ending
             if not job.stop_reason and (ending := self._last_words(job)):
                 return ending
@@ -96,8 +96,8 @@ class Child:
             self._kill()
         return self._channel
 
-    def _answer(self, job: RunningJob, deadline: float) -> Ending | None:
-        return next(self._messages(deadline, job), None)
+    def _answer(self, job: RunningJob, seconds: float) -> Ending | None:
+        return next(self._messages(time.monotonic() + seconds, job), None)
 
     def _messages(self, deadline: float, job: RunningJob | None) -> Iterator[Ending]:
         """Passes log records on by itself. Raises EOFError once the child is dead."""
@@ -108,8 +108,10 @@ class Child:
                 message = _decode_message(data)
                 if isinstance(message, Ending):
                     yield message
+                elif message.pop(OF_THE_JOB):
+                    _handle(message)
                 else:
-                    _handle(message) if message.pop(OF_THE_JOB) else Context().run(_handle, message)
+                    Context().run(_handle, message)
             elif may_wait:
                 self._is_readable(channel, 0)
             if left <= 0:
@@ -127,7 +129,7 @@ class Child:
         ending = None
         self._end_process()
         with suppress(*_BROKEN):
-            ending = self._answer(job, time.monotonic() + _TIME_TO_READ)
+            ending = self._answer(job, _TIME_TO_READ)
         self._kill()
         return ending
 
