@@ -24,6 +24,7 @@ UNREAD_MARKS = (b'"payload":"', b'"args":"', CUT_END)
 ESCAPES = (b"\\u", b"\\/")
 
 _BACKSLASH = ord("\\")  # as a number it is found twice as fast
+_find_escape = re.compile(b"|".join(map(re.escape, ESCAPES))).search
 _MOST_LITERALS = 500  # SQLite nests a condition for each, up to 1,000
 _TELLING_DIGITS = 4
 _FEW_PLACES = 32
@@ -91,7 +92,7 @@ def may_be_unread(data: bytes) -> bool:
 
 def is_literal(record: Record, line: bytes) -> bool:
     """Whether the line surely spells out every text of its payload, so that a search need look only for that."""
-    if _BACKSLASH in line and (ESCAPES[0] in line or ESCAPES[1] in line):
+    if _BACKSLASH in line and _find_escape(line):
         return False
     return not (record.tags and record.tags[0].startswith(SOURCE_TAG))
 

@@ -64,7 +64,7 @@ def _format_whole(error: BaseException, frames: TracebackType | None) -> str:
 
 
 def _stack(frames: TracebackType | None) -> _Formatted:
-    places, frame = [getattr(sys, "tracebacklimit", None)], frames
+    places, frame = [vars(sys).get("tracebacklimit")], frames
     while frame:
         code = frame.tb_frame.f_code  # equal code may be in two files
         places += code, code.co_filename, frame.tb_lasti, frame.tb_lineno
