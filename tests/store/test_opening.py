@@ -8,7 +8,7 @@ from sqlalchemy import insert, select, text
 from afterwork.model.errors import DatabaseError, DatabaseTimeout, DatabaseUnavailable
 from afterwork.store.dialects import postgres
 from afterwork.store.tables import meta
-from support import wait_until
+from support import sql, wait_until
 
 ADD = insert(meta).values(name="test", value="1")
 WAYS = {
@@ -23,8 +23,8 @@ def stored(database):
     return database.read(lambda tx: tx.scalar(select(meta.c.value).where(meta.c.name == "test")))
 
 
-def fetch(tx, sql):
-    return tx.dialect.fetch(tx, tx.dialect.compile(text(sql)), {})
+def fetch(tx, query):
+    return tx.dialect.fetch(tx, tx.dialect.compile(text(query)), {})
 
 
 def test_the_first_statement_is_undone_or_committed_with_the_rest(app):
@@ -107,3 +107,21 @@ def test_a_pipeline_works_on_what_was_sent_before_its_block_ends(make_app, new_d
 
 def test_the_tested_release_of_the_driver_saves_the_round_trip():
     assert postgres.has_pipeline()
+
+
+def test_a_caller_goes_on_once_its_first_statement_has_been_sent(make_app, new_database):
+    app, seen = make_app(new_database("postgresql")), []
+    database, held = app.context.db, "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory' AND objid = 4711"
+
+    def work(tx):
+        tx.dialect.once_sent(tx, lambda: seen.append(wait_until(lambda: sql(app, held)[0][0])))
+        return fetch(tx, "SELECT 1 FROM pg_advisory_xact_lock(4711)"), fetch(tx, "SELECT 2")
+
+    assert (database.write(work), seen) == (([(1,)], [(2,)]), [1])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_that_caller_is_called_once_however_the_statement_goes(app, way):
+    calls = []
+    app.context.db.write(lambda tx: (tx.dialect.once_sent(tx, lambda: calls.append(way)), WAYS[way](tx)))
+    assert calls == [way]

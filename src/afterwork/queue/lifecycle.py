@@ -86,12 +86,11 @@ def end_jobs(tx: Tx, ended: Ended, unblocker: Unblocker) -> set[Head]:
     It also ends the jobs that they make needless. Returns where the jobs are that they have let start.
     """
     while ended.rows:
-        removed = sum(jobs.remove(tx, ids, token, unless_awaited=True) for token, ids in ended.ids.items())
-        if awaited := removed < len(ended.rows):
-            removed += sum(jobs.remove(tx, ids, token) for token, ids in ended.ids.items())
-        if removed != len(ended.rows):
-            raise _ClaimLost
-        finished.add_rows(tx, ended.rows)
+        left = len(ended.rows) - jobs.finish(tx, ended.ids, ended.rows)
+        if awaited := left > 0:
+            if sum(jobs.remove(tx, ids, token) for token, ids in ended.ids.items()) != left:
+                raise _ClaimLost
+            finished.add_rows(tx, ended.rows)
         attempted.remove(tx, ended.attempted)
         unique_keys.free(tx, ended.keys)
         needless = unblocker.note_ended(ended.records, awaited) if awaited or ended.is_linked else []

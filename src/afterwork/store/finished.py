@@ -14,7 +14,7 @@ from afterwork.store.tables import finished, finished_by_age
 from afterwork.store.transaction import Tx
 
 Row = tuple[Any, ...]
-_COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "literal", "record")
+COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "literal", "record")
 
 
 def add(tx: Tx, records: Iterable[Record]) -> None:
@@ -32,7 +32,7 @@ def to_rows(records: Iterable[Record]) -> list[Row]:
 
 def add_rows(tx: Tx, rows: list[Row]) -> None:
     if rows:
-        tx.insert(finished, _COLUMNS, rows)
+        tx.insert(finished, COLUMNS, rows)
 
 
 def remove(tx: Tx, ids: Iterable[str]) -> int:

@@ -1,13 +1,13 @@
 """Adds unfinished jobs, and cancels them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import and_, bindparam, case, delete, func, select, update
 
 from afterwork.model.job import MAX_PRIORITY
 from afterwork.model.record import Record, decode_record, encode_record
-from afterwork.store import unique_keys
+from afterwork.store import finished, tables, unique_keys
 from afterwork.store.session import Plan
 from afterwork.store.tables import State, jobs, jobs_by_due, jobs_by_turn
 from afterwork.store.transaction import Tx
@@ -66,9 +66,18 @@ def cancel_requested(tx: Tx, job_id: str) -> bool:
     return bool(tx.scalar(query))
 
 
-def remove(tx: Tx, ids: Iterable[str], token: int | None = None, *, unless_awaited: bool = False) -> int:
-    only: dict[str, int | None] = {} if token is None else {"claim_token": token}
-    return tx.delete(jobs, ids, **only, **{"awaited": None} if unless_awaited else {})
+def remove(tx: Tx, ids: Iterable[str], token: int | None = None) -> int:
+    return tx.delete(jobs, ids, **_under(token))
+
+
+def finish(tx: Tx, ids: Mapping[int | None, list[str]], rows: Sequence[finished.Row]) -> int:
+    """Removes and counts those that no job awaits, each under its token. Only if that is all does it add the rows."""
+    picks = [(some, _under(token) | {"awaited": None}) for token, some in ids.items()]
+    return tx.dialect.move(tx, jobs, picks, tables.finished, finished.COLUMNS, rows)
+
+
+def _under(token: int | None) -> dict[str, int | None]:
+    return {} if token is None else {"claim_token": token}
 
 
 def get_plan(job_id: str) -> Plan[Record | None]:

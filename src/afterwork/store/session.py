@@ -27,6 +27,7 @@ class Opening(NamedTuple):
     mode: str
     lock_wait: float
     send: Callable[["Session", "Opening"], None]
+    then: Callable[[], None] = lambda: None  # is called once it is on its way
 
 
 class Session:

@@ -22,6 +22,8 @@ LOCK_WAIT = 60.0
 # The shortest. It is not for a transaction that skips locked rows: MariaDB would then refuse to commit that.
 NO_WAIT = 0.01
 Columns = Mapping[str, Sequence[Any]]
+Rows = Sequence[Sequence[Any]]
+Pick = tuple[list[str], Mapping[str, int | None]]  # ids, and of those rows only the ones that have these values
 Take = Callable[[Session, Params], list[tuple[int, bytes]]]
 Finish = Callable[[BaseException | None], None]
 
@@ -118,12 +120,25 @@ class Dialect(ABC):
         """Where the database can, the function sends the block's statements, and only its end waits for the answers."""
         return nullcontext(lambda: None)
 
+    def once_sent(self, session: Session, then: Callable[[], None]) -> None:
+        """Calls `then` as soon as the transaction's first statement is on its way, or now if the driver cannot tell."""
+        then()
+
     def among(self, column: Column[Any], ids: list[str]) -> ColumnElement[bool]:
         return self.among_listed(column, None, self.id_list(ids))
 
     def delete(self, session: Session, table: Table, ids: list[str], only: Mapping[str, int | None]) -> int:
         compiled = self._deletes(table, *[(name, value is None) for name, value in only.items()])
         return int(self.change(session, compiled, {"ids": self.id_list(ids), **only}).rowcount)
+
+    def move(
+        self, session: Session, source: Table, picks: Sequence[Pick], target: Table, names: tuple[str, ...], rows: Rows
+    ) -> int:
+        """Deletes what is picked, and returns how many that was. It adds the rows only if they are as many."""
+        deleted = sum(self.delete(session, source, ids, only) for ids, only in picks)
+        if deleted == len(rows):
+            self.insert(session, target, names, rows)
+        return deleted
 
     def _compile_delete(self, table: Table, *only: tuple[str, bool]) -> Compiled:
         wanted = {

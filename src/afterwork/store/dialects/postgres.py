@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
-import msgspec
 import psycopg
 import sqlalchemy as sa
 from psycopg.types.string import BytesBinaryDumper, TextLoader
@@ -29,7 +28,19 @@ from afterwork.model.errors import (
 )
 from afterwork.store import tables
 from afterwork.store.bounded_reads import bounded_addresses
-from afterwork.store.dialects.base import LOCK_WAIT, Columns, Compiled, Dialect, Mode, Names, Take, on_conflict
+from afterwork.store.dialects.base import (
+    LOCK_WAIT,
+    Columns,
+    Compiled,
+    Dialect,
+    Mode,
+    Names,
+    Pick,
+    Rows,
+    Take,
+    on_conflict,
+)
+from afterwork.store.dialects.postgres_arrays import Blobs, BlobsDumper, array, type_of
 from afterwork.store.dialects.postgres_inserter import PostgresInserter, check, insert_sql
 from afterwork.store.dialects.postgres_pipeline import execute_many, has_pipeline, is_known_release, one_round_trip
 from afterwork.store.session import Opening, Params, Session
@@ -55,6 +66,8 @@ _ERRORS: dict[str, type[AfterworkError]] = {
 }
 _ONLY_ON_REQUEST = 1 << 30
 _ROLE_CHECK = 2.0
+# Both sides hold several copies of an array, and the server refuses one of a gigabyte. COPY streams.
+_MOST_ARRAY_BYTES = 8 << 20
 # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
 _RELATION = (
     "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
@@ -107,6 +120,7 @@ class Postgres(Dialect):
         driver.autocommit = True
         driver.adapters.register_loader("uuid", TextLoader)
         driver.adapters.register_dumper(bytes, BytesBinaryDumper)  # or COPY would take one that is written in Python
+        driver.adapters.register_dumper(Blobs, BlobsDumper)
         query = "SELECT pg_backend_pid(), current_schema(), current_setting('search_path')"
         [(pid, schema, path)] = driver.execute(query).fetchall()
         first = path.partition(",")[0].strip()
@@ -125,6 +139,7 @@ class Postgres(Dialect):
 
     def _open(self, session: Session, opening: Opening) -> None:
         begin, settings = _opening_statements(opening)
+        opening.then()
         self.run(session, begin + "".join(f"; SET LOCAL {name} = '{value}'" for name, value in settings.items()))
 
     def run(self, session: Session, sql: str) -> None:
@@ -179,6 +194,12 @@ class Postgres(Dialect):
     def pipeline(self, session: Session) -> AbstractContextManager[Callable[[], None]]:
         return one_round_trip(session.driver) if has_pipeline() else super().pipeline(session)
 
+    def once_sent(self, session: Session, then: Callable[[], None]) -> None:
+        if session.opening:
+            session.opening = session.opening._replace(then=then)
+        else:
+            then()
+
     def taker(self, index: Index, where: ColumnElement[bool], change: dict[str, Any] | None = None) -> Take:
         table, order = index.table, index.expressions[-1]
         assert table is not None
@@ -205,7 +226,8 @@ class Postgres(Dialect):
     def insert(self, session: Session, table: Table, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
         if isinstance(rows, list) and len(rows) == 1:  # COPY takes two more round trips
             return self.insert_one(session, table, columns, rows[0])
-        types = [_wire_type(table.c[name]) for name in columns]
+        # In binary form a uuid is its 16 bytes, so no UUID object need be made.
+        types = [type_of(table.c[name]).replace("uuid", "bytea") for name in columns]
         ids = [position for position, name in enumerate(columns) if table.c[name].type is tables.ID]
         statement = f"COPY {table.name} ({','.join(columns)}) FROM STDIN (FORMAT BINARY)"
         with session.driver.cursor().copy(statement) as copy:
@@ -223,16 +245,28 @@ class Postgres(Dialect):
         return PostgresInserter(session.driver, table, columns) if is_known_release() else None
 
     def update(self, session: Session, table: Table, ids: Sequence[str], columns: Columns, shared: Params) -> None:
-        types = {name: _wire_type(table.c[name]) for name in columns}
-        arrays = ", ".join("%b::bytea[]" if kind == "bytea" else f"%t::{kind}[]" for kind in types.values())
-        changes = ", ".join([*(f"{name} = given.{name}" for name in types), *(f"{name} = %s" for name in shared)])
+        arrays = ", ".join(f"%s::{type_of(table.c[name])}[]" for name in columns)
+        changes = ", ".join([*(f"{name} = given.{name}" for name in columns), *(f"{name} = %s" for name in shared)])
         # By address, because with stale statistics a join by id could walk the whole table.
         statement = (
-            f"UPDATE {table.name} t SET {changes} FROM unnest(%s::uuid[], {arrays}) given(id, {', '.join(types)}), "
+            f"UPDATE {table.name} t SET {changes} FROM unnest(%s::uuid[], {arrays}) given(id, {', '.join(columns)}), "
             f"LATERAL (SELECT ctid FROM {table.name} WHERE id = given.id OFFSET 0) found WHERE t.ctid = found.ctid"
         )
-        values = [_array(kind, columns[name]) for name, kind in types.items()]
+        values = [array(table.c[name], values) for name, values in columns.items()]
         session.driver.execute(statement, [*shared.values(), self.id_list(list(ids)), *values])
+
+    def move(
+        self, session: Session, source: Table, picks: Sequence[Pick], target: Table, names: tuple[str, ...], rows: Rows
+    ) -> int:
+        """One statement, which saves the two round trips of a COPY."""
+        columns = zip(names, zip(*rows, strict=True), strict=True)
+        params = {name: array(target.c[name], values) for name, values in columns}
+        if sum(sum(map(len, one)) for one in params.values() if isinstance(one, Blobs)) > _MOST_ARRAY_BYTES:
+            return super().move(session, source, picks, target, names, rows)
+        for n, (ids, only) in enumerate(picks):
+            params |= {f"{name}_{n}": value for name, value in {"id": self.id_list(ids), **only}.items()}
+        statement = Compiled(_move_sql(source, picks, target, names), {"expected": len(rows)})
+        return int(self.fetch(session, statement, params)[0][0])
 
     def add_ids(self, session: Session, table: Table, ids: list[str]) -> None:
         statement = f"INSERT INTO {table.name} SELECT unnest(%s::uuid[]) ON CONFLICT DO NOTHING"
@@ -272,6 +306,18 @@ class Postgres(Dialect):
         return next(((pid, age) for pid, age in session.rows(text(query))), None)
 
 
+def _move_sql(source: Table, picks: Sequence[Pick], target: Table, names: Sequence[str]) -> str:
+    deletes = []
+    for n, (_, only) in enumerate(picks):
+        tests = [f"{name} IS NULL" if value is None else f"{name} = %({name}_{n})s" for name, value in only.items()]
+        where = " AND ".join([f"id = ANY(%(id_{n})s::uuid[])", *tests])
+        deletes.append(f"gone_{n} AS (DELETE FROM {source.name} WHERE {where} RETURNING 1)")
+    count = " + ".join(f"(SELECT count(*) FROM gone_{n})" for n in range(len(picks)))
+    given = ", ".join(f"unnest(%({name})s::{type_of(target.c[name])}[])" for name in names)
+    insert = f"INSERT INTO {target.name} ({','.join(names)}) SELECT {given} WHERE (TABLE counted) = %(expected)s"
+    return f"WITH {', '.join(deletes)}, counted AS (SELECT {count}), added AS ({insert}) TABLE counted"
+
+
 def _opening_statements(opening: Opening) -> tuple[str, dict[str, str]]:
     begin, settings = _BEGIN[opening.mode]
     return begin, settings | {"lock_timeout": f"{opening.lock_wait * 1000:.0f}"}
@@ -285,13 +331,16 @@ def _execute(session: Session, compiled: Compiled, params: Params, binary: bool)
         return driver.execute(compiled.sql, values, prepare=True, binary=binary)
     begin, settings = _opening_statements(opening)
     configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-    with one_round_trip(driver):
+    with one_round_trip(driver) as send:
         if opening.mode == "probe":  # a pipeline is a transaction by itself, which saves the COMMIT's trip too
             session.opening = opening
         else:
             driver.execute(begin)
         driver.execute(configure, prepare=True)
-        return driver.execute(compiled.sql, values, prepare=True, binary=binary)
+        cursor = driver.execute(compiled.sql, values, prepare=True, binary=binary)
+        send()
+        opening.then()
+    return cursor
 
 
 def _refuses_writes(driver: psycopg.Connection[Any], entry: Any) -> bool:
@@ -309,17 +358,3 @@ def _refuses_writes(driver: psycopg.Connection[Any], entry: Any) -> bool:
 
 def _note_role(driver: psycopg.Connection[Any], entry: Any) -> None:
     entry.info["took_writes"] = not _refuses_writes(driver, entry)
-
-
-def _array(kind: str, values: Sequence[Any]) -> object:
-    """The driver takes a microsecond for each element. A JSON list of integers or nulls is nearly an array already."""
-    if kind.startswith("int") or values.count(None) == len(values):
-        return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
-    return list(values)
-
-
-def _wire_type(column: Column[Any]) -> str:
-    # In binary form a uuid is its 16 bytes, so no UUID object need be made.
-    if column.type is tables.ID or isinstance(column.type, sa.LargeBinary):
-        return "bytea"
-    return {"BigInteger": "int8", "Integer": "int4", "SmallInteger": "int2"}.get(type(column.type).__name__, "text")
