@@ -18,7 +18,7 @@ import pytest
 from afterwork import Backoff, Conflict, Fail, JobFailed, Retry, current_job
 from afterwork.model.record import decode_record
 from afterwork.queue.lifecycle import Release, end_claims
-from afterwork.worker import writer
+from afterwork.worker import claimer, writer
 from support import AT_ONCE, count, refuse_inserts, running_worker, sql, wait_until
 
 
@@ -570,3 +570,28 @@ def test_an_urgent_job_in_a_limited_queue_passes_a_backlog_of_short_ones(app):
     work.enqueue_many({"n": n} for n in range(6000))
     app.run_worker(drain=True, concurrency=1)
     assert ran.index(-1) < 4500
+
+
+def test_an_urgent_job_is_seen_while_whole_batches_follow_each_other(app, monkeypatch):
+    monkeypatch.setattr(claimer, "BATCH", 10)
+    monkeypatch.setattr(claimer.Appetite, "wanted", lambda *_: 10)
+    ran = []
+
+    @app.task
+    async def work(n: int):
+        ran.append(n)
+        if n == 0:
+            await work.using(queue="other", priority=1).aenqueue(-1)
+            arrived.set()
+
+    def slowly(*arguments):
+        if next(claims):
+            arrived.wait(30)
+        time.sleep(0.005)
+        return take(*arguments)
+
+    arrived, claims, take = threading.Event(), iter(range(1000)), claimer.Claimer._write_claim
+    monkeypatch.setattr(claimer.Claimer, "_write_claim", slowly)
+    work.enqueue_many({"n": n} for n in range(600))
+    app.run_worker(drain=True)
+    assert ran.index(-1) < 400

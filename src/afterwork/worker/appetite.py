@@ -19,8 +19,8 @@ _BATCH_TIME = 0.02
 
 
 def largest_claim(database: Database) -> int:
-    """It must last until the next has come back."""
-    return BATCH * min(1 + int(_TRIPS_PER_CLAIM * database.round_trip / _BATCH_TIME), _MOST_BATCHES)
+    """It must last until the next has come back, which even a database next door takes a batch's time for."""
+    return BATCH * min(2 + int(_TRIPS_PER_CLAIM * database.round_trip / _BATCH_TIME), _MOST_BATCHES)
 
 
 class Appetite:

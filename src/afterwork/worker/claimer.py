@@ -63,16 +63,18 @@ class Claimer:
         self._claim_limit = BATCH
         self._lead = _SHORTEST_LEAD
         self._slots_sleep = False
-        self._reported_at = self._planned_after = float("-inf")
+        self._refreshed_at = self._reported_at = self._planned_after = float("-inf")
         self._reported: set[tuple[str, str | None]] = set()
 
     def run_once(self) -> float:
+        wait = _POLL
         try:
-            wanted = self._appetite.wanted(self._lead)
-            wait = self._refresh_plan() if wanted > 0 else _POLL
+            if (wanted := self._appetite.wanted(self._lead)) > 0:
+                wait = self._refresh_plan() or self._claim_round(wanted)
         finally:
-            self._wake_slots()
-        return wait or self._claim_round(wanted)
+            if wait:
+                self._wake_slots()
+        return wait
 
     def _wake_slots(self) -> None:
         if self._slots_sleep:
@@ -92,7 +94,10 @@ class Claimer:
         while self._state.freed:
             self._heads.note_room(self._state.freed.pop())
         self._heads.note_ready([self._state.released.pop() for _ in range(len(self._state.released))])
-        self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
+        # Whole batches that follow each other at once are as one round.
+        if self._plan.is_stale or not self._slots_sleep or time.monotonic() > self._refreshed_at + _LONGEST_ROUND:
+            self._refreshed_at = time.monotonic()
+            self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
         return 0
 
     def _claim_round(self, wanted: int) -> float:
@@ -119,7 +124,6 @@ class Claimer:
         self._tasks = tasks
 
     def _claim(self, step: Step, limit: int) -> int:
-        self._wake_slots()
         token, asked = secrets.randbits(63), time.monotonic()
         try:
             taken = self._write_claim(step, limit, token)
@@ -146,6 +150,7 @@ class Claimer:
 
     def _take(self, step: Step, limit: int, token: int, screening: Screening, tx: Tx) -> _Taken:
         clock, head = self._context.clock, step.head
+        tx.dialect.once_sent(tx, self._wake_slots)
         allowance = Allowance(tx, head.queue, limit, self._lead, clock.offset) if head.limited else None
         limit = allowance.jobs if allowance else limit
         terms = Terms(token, self._name, clock.micros(), int(self._options.lease * SECOND) + clock.offset)
@@ -185,8 +190,8 @@ class Claimer:
         jobs = [(turn, RunningJob(record, tasks[record.task], claim)) for turn, record in records]
         starts = {job_id: now + wait for job_id, wait in waits.items()}
         self._state.add(claim, jobs, starts, out_of_turn=self._plan_lacks_given_back_jobs and not starts)
-        # Busy slots starve this thread of the interpreter. So after a whole batch they wait for the next reading of the
-        # heads, and the database then works on the next claim while they run.
+        # Busy slots starve this thread of the interpreter. So after a whole batch they wait until the next claim
+        # has been sent, and the database then works on that while they run.
         self._slots_sleep = True
         if len(rows) < BATCH or not self._plan.has_heads:
             self._wake_slots()
