@@ -1,6 +1,7 @@
 """Ways in which a move could take too much, or two jobs could pass for one."""
 
 import json
+import pickle
 from datetime import timedelta
 
 import pytest
@@ -148,6 +149,18 @@ def test_a_group_that_commits_late_keeps_its_members(reading, monkeypatch):
 
     monkeypatch.setattr(taking.Take, "_store", store_while_it_commits)
     assert take(reading(old={"kind": "celery", "url": url, "action": "move"})).left == 1
+
+
+@pytest.mark.parametrize("dump", [pickle.dumps, lambda group: json.dumps(group).encode()], ids=["5.6", "5.7"])
+def test_a_saved_group_keeps_its_members_as_each_celery_stores_it(reading, dump):
+    url, group = "sqlite:///celery.db", dump([["g", None], [[["a1", None], None]]])
+    run_sql(url, "CREATE TABLE celery_tasksetmeta (id integer PRIMARY KEY, result blob)")
+    run_sql(url, "CREATE TABLE celery_taskmeta (id integer PRIMARY KEY, task_id, status, date_done, result, traceback)")
+    run_sql(url, f"INSERT INTO celery_tasksetmeta VALUES (1, x'{group.hex()}')")
+    for n in (1, 2):
+        run_sql(url, f"INSERT INTO celery_taskmeta VALUES ({n}, 'a{n}', 'SUCCESS', '{at(0)}', NULL, NULL)")
+    result = take(reading(old={"kind": "celery", "url": url, "action": "move"}))
+    assert (result.taken, result.deleted, result.left) == (2, 1, 1)
 
 
 @pytest.mark.parametrize("kind", ["mysql"])

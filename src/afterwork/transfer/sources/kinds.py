@@ -53,9 +53,8 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _members_of_group(stored: Any) -> Iterator[str]:
     """Every text in it. A pickle's are read from its instructions, none of which is carried out."""
-    if isinstance(stored, str):
-        with suppress(*cells.NOT_JSON):
-            return _texts(cells.decode(stored))
+    with suppress(*cells.NOT_JSON):
+        return _texts(cells.decode(stored))
     try:
         pickled = base64.b64decode(stored) if isinstance(stored, str) else stored
         return iter([text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)])
