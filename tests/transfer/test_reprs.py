@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
+from celery.utils.saferepr import saferepr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -74,10 +75,10 @@ def test_any_text_gives_json(text):
     assert msgspec.json.encode(read_repr(f"[{text}"))
 
 
-def import_now(app, texts):
+def import_now(app, texts, column="task_kwargs"):
     with Path("rows.csv").open("w", newline="") as file:
         rows = [[n, "pay", "SUCCESS", "2025-01-31", json.dumps(text)] for n, text in enumerate(texts)]
-        csv.writer(file).writerows([["task_id", "task_name", "status", "date_done", "task_kwargs"], *rows])
+        csv.writer(file).writerows([["task_id", "task_name", "status", "date_done", column], *rows])
     return app.jobs.import_file("rows.csv")
 
 
@@ -138,10 +139,36 @@ def test_a_keyword_called_args_hides_no_other(sqlite_app):
 @pytest.mark.parametrize("archived", [False, True])
 def test_a_backslash_that_celery_did_not_escape_is_not_taken_for_a_miss(sqlite_app, archived):
     app = sqlite_app
-    import_now(app, [r"{'user': 'CORP\tom'}", r"{'user': 'CORP\nancy'}"])
+    import_now(app, [r"{'user': 'CORP\tom'}", r"{'user': 'CORP\nancy'}"], "kwargs")
     if archived:
         app.archive.run(policy=AT_ONCE)
         passes(app)
     assert app.jobs.erase(where={"user": r"CORP\tom"}).unparsed == 1
     app.holds.add(where={"user": r"CORP\tom"}, reason="case")
     assert app.jobs.erase(task="pay").kept == 1 and tags(app.jobs.find()) == [0]
+
+
+@pytest.mark.parametrize("path", [r"C:\new\table.csv", r"\\host\share", 'it\'s "\\x41"\n', r'{"a": "\u00e9\n"}'])
+def test_a_job_of_celery_runs_again_with_the_backslashes_that_it_had(sqlite_app, path):
+    app = sqlite_app
+
+    @app.task(aliases=["pay"])
+    def read(path: str) -> str:
+        return path
+
+    import_now(app, [saferepr({"path": path})])
+    [job] = app.jobs.list(where={"path": path})
+    app.jobs.retry(job.id)
+    app.run_worker(drain=True)
+    assert app.jobs.result(job.id) == path
+
+
+@given(st.text("\\'\"\n\0ntxé,: }"))
+def test_a_text_of_celery_is_read_as_it_was_or_marked(text):
+    value = {"a": text, "b": [Decimal(1), "c"]}
+    read = read_repr(saferepr(value), by_celery=True)
+    assert read == {"a": text, "b": ["1", "c"]} or "..." in json.dumps(read)
+
+
+def test_an_object_in_a_text_of_celery_has_the_escapes_of_python():
+    assert read_repr(saferepr([Path("a\\n"), "a\\n"]), by_celery=True) == ["a\\n", "a\\n"]

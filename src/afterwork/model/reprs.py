@@ -48,9 +48,12 @@ class _Stuck(Exception):
     pass
 
 
-def read_repr(text: str) -> Any:
-    """JSON's plain types. Decimals, times and UUIDs become the text that a job enqueued here would store."""
-    reader = _Reader(text)
+def read_repr(text: str, by_celery: bool = False) -> Any:
+    """JSON's plain types. Decimals, times and UUIDs become the text that a job enqueued here would store.
+
+    Celery's own repr of a text escapes nothing but the apostrophe, so `by_celery` keeps every other backslash.
+    """
+    reader = _Reader(text, by_celery)
     with suppress(_Stuck):
         value = reader.value(0)
         if reader.stopped or not text[reader.at :].strip():
@@ -59,15 +62,16 @@ def read_repr(text: str) -> Any:
 
 
 def misread(text: str) -> str:
-    """What is read where Celery wrote this text. It leaves backslashes as they are, so they pass for escapes."""
+    """What is read where Celery wrote this text and that was not known: its backslashes pass for escapes."""
     if "\\" not in text or "\\'" in text:  # the latter ends the text early, and what follows cannot be read
         return text
     return _unquote("'" + text.replace("'", "\\'") + "'")
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, by_celery: bool) -> None:
         self._text = text
+        self._by_celery = by_celery
         self.at = 0
         self.stopped = False  # every container that is still open has lost its end
 
@@ -80,11 +84,13 @@ class _Reader:
             members, fields = self._inside(_CLOSERS[token["open"]], depth)
             return fields if token["open"] == "{" and not members else members + ([fields] if fields else [])
         if token["call"]:
+            outside, self._by_celery = self._by_celery, False  # it leaves an object to Python's repr
             members, fields = self._inside(")", depth)
+            self._by_celery = outside
             made = _make(token["name"].rpartition(".")[2], members, fields)
             return {UNREAD: self._text[token.start() : self.at].strip()} if made is None else made
         if token["text"]:
-            return _unquote(token["text"])
+            return _unquote(token["text"], self._by_celery)
         word = token[0].strip()
         with suppress(ValueError):
             if token["number"] and (word.lstrip("+-").isdigit() or math.isfinite(float(word))):
@@ -147,10 +153,12 @@ def _make(name: str, members: list[Any], fields: dict[str, Any]) -> Any:
         return None
 
 
-def _unquote(token: str) -> str:
+def _unquote(token: str, by_celery: bool = False) -> str:
     inner = token.lstrip("bu")[1:-1]
     value: str | bytes = inner.encode() if token[0] == "b" else inner
-    if "\\" in inner:
+    if by_celery and token[0] == "'":
+        value = inner.replace("\\'", "'")
+    elif "\\" in inner:
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(token.replace("\n", "\\n").replace("\r", "\\r"))

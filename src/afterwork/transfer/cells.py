@@ -134,7 +134,7 @@ def unwrap(value: Any) -> Any:
     return value
 
 
-def arguments(value: Any) -> Any:
+def arguments(value: Any, by_celery: bool = False) -> Any:
     """Celery stores arguments as JSON that holds Python's repr of them."""
     if type(value) is dict:
         with suppress(RecursionError):  # such a depth is refused later
@@ -143,7 +143,7 @@ def arguments(value: Any) -> Any:
     if type(read) is str and read.startswith(("{", "[", "(")):
         with suppress(*NOT_JSON):
             return decode(plain_json.from_repr(read))
-        fields = read_repr(read)
+        fields = read_repr(read, by_celery and read != value)
         return read if type(fields) is dict and len(fields) == 1 and UNREAD in fields else fields
     if type(value) is bytes and value.startswith(_PICKLE):
         return {UNREAD: read["pickle"]}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -155,6 +155,11 @@ class _Given:
     def __contains__(self, name: str) -> bool:
         return name in self._mapping
 
+    def is_of_celery(self) -> bool:
+        """Whether the arguments are in the columns of django-celery-results."""
+        theirs = {as_word(name) for ours in ("payload", "args") for name in self._mapping.get(ours, ())}
+        return not theirs.isdisjoint(("task_kwargs", "task_args"))
+
     def all_of(self, name: str) -> list[Column]:
         return [self._columns[theirs] for theirs in self._mapping.get(name, ())] or [self._nothing]
 
@@ -218,8 +223,10 @@ def _payloads(given: _Given, max_size: int) -> list[bytes]:
         calls = [one if isinstance(one, dict) else {"kwargs": one} for one in map(cells.unwrap, given["call"])]
         return [cells.to_json(_payload(call.get("kwargs"), call.get("args")), "payload", max_size) for call in calls]
 
+    arguments = partial(cells.arguments, by_celery=given.is_of_celery())
+
     def read(named: Any, positional: Any) -> bytes:
-        return cells.to_json(_payload(cells.arguments(named), cells.arguments(positional)), "payload", max_size)
+        return cells.to_json(_payload(arguments(named), arguments(positional)), "payload", max_size)
 
     first, second = (given["payload"], given["args"]) if "payload" in given else (given["args"], given["payload"])
     return [
