@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import celery
 import pytest
 from oban_environment import oban_python
 from source_tables import run_sql
@@ -122,7 +123,8 @@ def test_celery(taken, source, kind):
     assert (failed.status, failed.error) == ("failed", "ValueError: no funds")
     assert "in fail" in failed.attempts[0].traceback and failed.attempts[0].worker != "unknown"
     if source == "celery":
-        assert (paid.queue, [*paid.result], kept_columns(paid)["retries"]) == ("celery", ["pickle"], 0)
+        stored = "paid" if celery.VERSION >= (5, 7) else "pickle"
+        assert (paid.queue, [*paid.result], kept_columns(paid)["retries"]) == ("celery", [stored], 0)
     else:
         assert (paid.queue, paid.result, kept_columns(paid)["content_type"]) == ("old", {"paid": 7}, "application/json")
     assert len(jobs["member"]) == left == (2 if source == "celery" else 3)
