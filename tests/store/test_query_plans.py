@@ -114,3 +114,20 @@ def test_jobs_drain_behind_an_old_snapshot_which_status_names(app, url, kind):
         app.run_worker(drain=True)
         assert app.jobs.count(status="completed") == 20_000
         assert f"session {old.info.backend_pid} " in app.status(max_lag="0s").warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+@pytest.mark.parametrize("listed_before", [0, 12])
+def test_waiting_jobs_are_described_by_index_though_the_table_was_last_seen_empty(app, kind, server_of, listed_before):
+    task = app.task(lambda: None)
+    waiting = task.using(after=task.enqueue())
+    sql(app, "ALTER TABLE afterwork_dependencies SET (autovacuum_enabled = off)")
+    sql(app, "VACUUM ANALYZE")
+    waiting.enqueue()
+    for _ in range(listed_before):  # enough for the server to keep the plan of a prepared statement
+        app.jobs.list()
+    waiting.enqueue_many([{}] * 10_000)
+    assert all(job.waiting_for for job in app.jobs.list(limit=200, newest_first=True))
+    work_meter(app, kind, server_of(kind))()
+    [(scanned, found)] = sql(app, "SELECT seq_tup_read, idx_scan FROM pg_stat_user_tables WHERE relname ~ 'dependenc'")
+    assert (scanned < 100, found > 0) == (True, True)

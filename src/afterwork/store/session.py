@@ -32,6 +32,8 @@ class Opening(NamedTuple):
 
 class Session:
     opening: Opening | None = None
+    # Only where the planner is held to indexes. A scan of a small table would be kept after the table has grown.
+    keeps_plans = False
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

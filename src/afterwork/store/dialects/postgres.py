@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -135,6 +136,7 @@ class Postgres(Dialect):
 
     def begin(self, session: Session, mode: Mode, lock_wait: float = LOCK_WAIT) -> bool:
         session.opening = Opening(mode, lock_wait, self._open)
+        session.keeps_plans = mode != "snapshot"
         return True
 
     def _open(self, session: Session, opening: Opening) -> None:
@@ -214,7 +216,10 @@ class Postgres(Dialect):
         return "{" + ",".join(ids) + "}"
 
     def among_listed(self, column: Column[Any], name: str | None, value: object = None) -> ColumnElement[bool]:
-        return column == func.any(sa.cast(sa.bindparam(name, value, sa.Text), postgresql.ARRAY(postgresql.UUID)))
+        # Outside a subquery, a scan would parse the list again for each row, and a long list would invite that scan.
+        ids = postgresql.ARRAY(postgresql.UUID)
+        parsed = select(sa.cast(sa.bindparam(name, value, sa.Text), ids)).scalar_subquery()
+        return column == func.any(sa.cast(parsed, ids))
 
     def listed_names(self, names: Sequence[str]) -> Names:
         listed = func.unnest(sa.literal(list(names), postgresql.ARRAY(sa.Text)))
@@ -327,8 +332,9 @@ def _execute(session: Session, compiled: Compiled, params: Params, binary: bool)
     """The first statement of a transaction goes in one round trip with its BEGIN."""
     opening = session.take_opening() if has_pipeline() else None
     driver, values = session.driver, {**compiled.defaults, **params}
+    execute = partial(driver.execute, compiled.sql, values, prepare=session.keeps_plans, binary=binary)
     if opening is None:
-        return driver.execute(compiled.sql, values, prepare=True, binary=binary)
+        return execute()
     begin, settings = _opening_statements(opening)
     configure = "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
     with one_round_trip(driver) as send:
@@ -337,7 +343,7 @@ def _execute(session: Session, compiled: Compiled, params: Params, binary: bool)
         else:
             driver.execute(begin)
         driver.execute(configure, prepare=True)
-        cursor = driver.execute(compiled.sql, values, prepare=True, binary=binary)
+        cursor = execute()
         send()
         opening.then()
     return cursor
