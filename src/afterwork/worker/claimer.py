@@ -98,6 +98,8 @@ class Claimer:
         if self._plan.is_stale or not self._slots_sleep or time.monotonic() > self._refreshed_at + _LONGEST_ROUND:
             self._refreshed_at = time.monotonic()
             self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
+        else:  # a new job's notification may have been spent on this call
+            self._heads.look_again_by(time.monotonic())
         return 0
 
     def _claim_round(self, wanted: int) -> float:
