@@ -172,3 +172,25 @@ def test_a_text_of_celery_is_read_as_it_was_or_marked(text):
 
 def test_an_object_in_a_text_of_celery_has_the_escapes_of_python():
     assert read_repr(saferepr([Path("a\\n"), "a\\n"]), by_celery=True) == ["a\\n", "a\\n"]
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_an_argument_given_by_position_may_be_the_one_that_is_named(app, archived):
+    Path("rows.csv").write_text(
+        "task_id,task_name,status,date_done,task_args,task_kwargs\n"
+        "0,pay,SUCCESS,2025-01-31,\"[3, 'ada@example.com']\",{}\n"
+        "1,pay,SUCCESS,2025-01-31,\"[{'id': 4711}]\",{}\n"
+        "2,pay,SUCCESS,2025-01-31,\"['ada@example.com']\",\"{'to': 'bob@example.com'}\"\n"
+        "3,pay,SUCCESS,2025-01-31,\"['eve@example.com']\",{}\n"
+    )
+    app.jobs.import_file("rows.csv")
+    add_finished(app, queue="native", payload={"args": ["ada@example.com"]})
+    if archived:
+        app.archive.run(policy=AT_ONCE)
+        passes(app)
+    for where in {"to": "ada@example.com"}, {"employee.id": 4711}:
+        result = app.jobs.erase(where=where)
+        assert (result.erased, result.unparsed, result.complete, app.jobs.list(where=where)) == (0, 1, False, [])
+        app.holds.add(where=where, reason="case")
+    assert app.jobs.erase(where={"to": "nobody@example.com"}).complete
+    assert app.jobs.erase(task="pay").kept == 2 and tags(app.jobs.find(task="pay")) == [0, 1]

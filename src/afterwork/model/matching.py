@@ -18,6 +18,7 @@ from afterwork.model.reprs import UNREAD, misread, read_repr
 Conditions = Iterable[tuple[str, tuple[str, ...]]]
 
 SOURCE_TAG = "source:"
+POSITIONAL = "args"  # where an imported job has such arguments
 
 _NUMBER = re.compile(r"(-?)(0|[1-9][0-9]*)(?:\.([0-9]+))?(?:[eE]([-+]?[0-9]{1,1000}))?")
 _MOST_ZEROS = 40
@@ -55,7 +56,7 @@ def judge(record: Record, conditions: Conditions) -> bool | None:
     try:
         imported, payload = is_imported(record), _parse(record.payload)
         forms = [payload, *_read_again(payload)] if imported else [payload]
-        verdicts = {_judge_one(_values_at(forms, path, imported), texts, imported) for path, texts in conditions}
+        verdicts = {_judge_path(forms, path, texts, imported) for path, texts in conditions}
     except (ValueError, RecursionError):
         return None
     return False if False in verdicts else None if None in verdicts else True
@@ -102,6 +103,16 @@ def _read_again(payload: dict[str, Any]) -> list[Any]:
         read = read_repr(positional)
         forms += [{"args": read}, *([read] if positional.startswith("{") else [])]
     return forms
+
+
+def _judge_path(forms: list[Any], path: str, texts: tuple[str, ...], imported: bool) -> bool | None:
+    verdict = _judge_one(_values_at(forms, path, imported), texts, imported)
+    name, dot, rest = path.partition(".")
+    if verdict is False and imported and not any(isinstance(form, dict) and name in form for form in forms):
+        # Another system does not record the names of arguments that were given by position.
+        by_position = _judge_one(_values_at(forms, f"{POSITIONAL}{dot}{rest}", imported), texts, imported)
+        return False if by_position is False else None
+    return verdict
 
 
 def _judge_one(values: Iterable[Any], texts: tuple[str, ...], imported: bool) -> bool | None:

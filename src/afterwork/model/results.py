@@ -112,7 +112,7 @@ class EraseResult:
     unfinished: int = 0
     unreachable: int = 0  # jobs in segments that could not be searched or rewritten
     unreadable: int = 0  # encrypted with a key that is not set
-    unparsed: int = 0  # may match, but their arguments are cut short or cannot be parsed
+    unparsed: int = 0  # may match, but their arguments are cut short, unnamed or cannot be parsed
     complete: bool = False
     errors: list[str] = field(default_factory=list)
     unplanned: int = 0  # match, but the confirmed preview did not include them

@@ -54,8 +54,8 @@ class Erasure:
         result.unreadable, result.unparsed = search.unreadable, search.unparsed
         if search.unparsed:
             self._note_error(
-                f"{counted(search.unparsed)} could not be searched, as the arguments are cut short or cannot be "
-                f"parsed; look at job {search.unparsed_example}, and erase by its tag or narrow the filter."
+                f"{counted(search.unparsed)} could not be searched, as the arguments are cut short, unnamed or not "
+                f"parsable; look at job {search.unparsed_example}, and erase by its tag or narrow the filter."
             )
         result.kept, result.kept_because = self._kept.total(), dict(self._kept)
         result.complete = not (

@@ -11,7 +11,7 @@ from zlib import crc32
 import msgspec
 
 from afterwork.model.filter import Filter
-from afterwork.model.matching import plain_number
+from afterwork.model.matching import POSITIONAL, plain_number
 from afterwork.model.needles import as_json
 from afterwork.model.reprs import misread
 from afterwork.model.segment import PASSES_ALL, Probe, Probes
@@ -85,10 +85,11 @@ def _forms(path: str, texts: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
         {one.split(".", at)[-1] for one in (path, path.removesuffix(".")) for at in range(one.count(".") + 1)}
     )
     extreme = any("e" in (plain_number(text) or "") for text in spellings)  # a payload may spell such a number out
-    if extreme or 2 * len(keys) * len(spellings) > _MOST_FORMS:
+    if extreme or (2 * len(keys) + 1) * len(spellings) > _MOST_FORMS:
         return []
     values = [form % as_json(text) for text in spellings for form in (b"%b", b"[%b]")]
-    return [*product(map(as_json, keys), values)]
+    by_position = [] if "." in path else [(POSITIONAL.encode(), b"[%b]" % as_json(text)) for text in spellings]
+    return [*product(map(as_json, keys), values), *by_position]
 
 
 def _value_probes(key: bytes, value: bytes) -> list[Probe]:
