@@ -98,7 +98,7 @@ def test_a_client_certificate_and_a_password_beyond_latin_1(server):
         uses_tls(url)
     url += f"&ssl_cert={server.folder}/client.pem&ssl_key={server.folder}/client.key"
     assert uses_tls(f"{url}&ssl_key_password=hunter2")
-    with pytest.raises(ConfigError, match=r"client\.key") as refusal:
+    with pytest.raises(ConfigError, match=r"client\.key.*ssl_key_password") as refusal:
         uses_tls(f"{url}&ssl_key_password=hunter3")
     assert "hunter3" not in str(refusal.value)
 

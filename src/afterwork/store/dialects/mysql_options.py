@@ -152,7 +152,9 @@ def _tls_context(mode: TlsMode, options: dict[str, Any]) -> ssl.SSLContext:
             context.set_ciphers(options["ssl_cipher"])
     except OSError as error:
         given = ", ".join(f"{name}={options[name]}" for name in (*_FILES, "ssl_cipher") if name in options)
-        raise ConfigError(f"MySQL's TLS cannot be set up with {given}: {error.strerror or error}.") from None
+        # OpenSSL's words are the same for a wrong password as for a file that is no key.
+        hint = " If the key is encrypted, check ssl_key_password." if "PEM lib" in str(error) else ""
+        raise ConfigError(f"MySQL's TLS cannot be set up with {given}: {error.strerror or error}.{hint}") from None
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the certificates that MySQL makes for itself would fail
     context.check_hostname = mode is TlsMode.VERIFY_IDENTITY
     context.verify_mode = ssl.CERT_REQUIRED if mode >= TlsMode.VERIFY_CA else ssl.CERT_NONE
