@@ -14,7 +14,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from support import outcomes, wait_until
+from afterwork import DatabaseUnavailable
+from support import outcomes, running_worker, wait_until
 
 HEAD = """
 import afterwork, asyncio, contextlib, os, pathlib, time
@@ -202,3 +203,22 @@ def test_an_async_hook_that_gives_up_on_a_sync_job_reports_its_own_error(sqlite_
     job = sqlite_app.task(max_attempts=1)(lambda: gave_up.wait(60) and time.sleep(0.1)).enqueue()
     sqlite_app.run_worker(drain=True)
     assert sqlite_app.jobs.get(job.id).attempts[0].error == "TimeoutError"
+
+
+def test_each_outage_of_the_listener_is_logged_and_so_is_its_end(sqlite_app, monkeypatch, caplog):
+    outages = iter(range(2))
+
+    def watch(wake, stop):
+        wake()
+        if next(outages, None) is not None:
+            raise DatabaseUnavailable("The server went away.")
+        stop.wait()
+
+    def lines():
+        return [line for line in caplog.messages if "listener" in line]
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(sqlite_app.context.db, "watch", watch)
+    with running_worker(sqlite_app):
+        wait_until(lambda: len(lines()) == 4)
+    assert lines() == ["The listener keeps trying. The server went away.", "The listener works again."] * 2

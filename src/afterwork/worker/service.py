@@ -19,6 +19,7 @@ class Service:
         self._run_once = run_once
         self._log = log
         self._woken = threading.Event()
+        self._pause = 0.0  # after the last error, until it works again
         self.stopping = threading.Event()
         self._thread = threading.Thread(target=self._loop, name=f"afterwork-{name}", daemon=True)
 
@@ -37,8 +38,13 @@ class Service:
         if self._thread.is_alive():
             self._thread.join(timeout)
 
+    def note_working(self) -> None:
+        """For a `run_once` that returns only when it is stopped."""
+        if self._pause:
+            self._pause = 0.0
+            self._log.note(logging.INFO, "worker", f"The {self._name} works again.")
+
     def _loop(self) -> None:
-        pause = 0.0
         while True:
             self._woken.clear()
             if self.stopping.is_set():
@@ -46,14 +52,12 @@ class Service:
             try:
                 delay = self._run_once()
             except Exception as error:
-                if not pause:  # an outage is reported once
+                if not self._pause:  # an outage is reported once
                     self._report(error)
-                pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
-                self.stopping.wait(pause)
+                self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+                self.stopping.wait(self._pause)
                 continue
-            if pause:
-                pause = 0.0
-                self._log.note(logging.INFO, "worker", f"The {self._name} works again.")
+            self.note_working()
             self._woken.wait(min(delay, threading.TIMEOUT_MAX))
 
     def _report(self, error: Exception) -> None:

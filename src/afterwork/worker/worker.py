@@ -142,7 +142,11 @@ class Worker:
         return self._tasks[1]
 
     def _listen(self, claimer: Service, listener: Service) -> float:
-        self._context.db.watch(claimer.wake, listener.stopping)
+        def wake() -> None:
+            listener.note_working()
+            claimer.wake()
+
+        self._context.db.watch(wake, listener.stopping)
         return 0
 
     def _end_soon(self) -> None:
