@@ -32,6 +32,7 @@ _LONGEST_ROUND = 0.05
 _POLL = 1.0
 _SHORT_POLL = 0.05
 _SHORTEST_LEAD = 0.02
+_BUSY_LEAD = 0.15  # beside a backlog, a rate must be served until two whole batches have run
 _REPORT_INTERVAL = 60
 
 
@@ -63,7 +64,7 @@ class Claimer:
         self._claim_limit = BATCH
         self._lead = _SHORTEST_LEAD
         self._slots_sleep = False
-        self._refreshed_at = self._reported_at = self._planned_after = float("-inf")
+        self._refreshed_at = self._whole_batch_at = self._reported_at = self._planned_after = float("-inf")
         self._reported: set[tuple[str, str | None]] = set()
 
     def run_once(self) -> float:
@@ -95,7 +96,8 @@ class Claimer:
             self._heads.note_room(self._state.freed.pop())
         self._heads.note_ready([self._state.released.pop() for _ in range(len(self._state.released))])
         # Whole batches that follow each other at once are as one round.
-        if self._plan.is_stale or not self._slots_sleep or time.monotonic() > self._refreshed_at + _LONGEST_ROUND:
+        goes_on = self._slots_sleep and self._plan.has_heads and not self._plan.is_stale
+        if not goes_on or time.monotonic() > self._refreshed_at + _LONGEST_ROUND:
             self._refreshed_at = time.monotonic()
             self._heads.refresh(with_suspects=not self._state.has_suspect, lead=self._lead)
         else:  # a new job's notification may have been spent on this call
@@ -133,7 +135,10 @@ class Claimer:
             self._plan.is_stale = True
             raise
         if taken.allowance or taken.verdict.waits:
-            self._lead = min(max(_SHORTEST_LEAD, 2 * (time.monotonic() - asked)), self._options.lease / 4, _POLL)
+            least = _BUSY_LEAD if asked < self._whole_batch_at + _POLL else _SHORTEST_LEAD
+            self._lead = min(max(least, 2 * (time.monotonic() - asked)), self._options.lease / 4, _POLL)
+        elif len(taken.rows) >= BATCH:
+            self._whole_batch_at = asked
         self._claim_limit = next_limit(largest_claim(self._context.db), [line for _, line in taken.rows])
         self._update_plan(step, limit, taken)
         self._heads.note_ready(taken.verdict.let_in)
