@@ -194,3 +194,16 @@ def test_an_argument_given_by_position_may_be_the_one_that_is_named(app, archive
         app.holds.add(where=where, reason="case")
     assert app.jobs.erase(where={"to": "nobody@example.com"}).complete
     assert app.jobs.erase(task="pay").kept == 2 and tags(app.jobs.find(task="pay")) == [0, 1]
+
+
+@pytest.mark.parametrize(("positional", "path"), [("4711", "employee"), ("[4711]", "employee.")])
+def test_a_hold_by_name_keeps_a_segment_with_a_lone_argument_by_position(sqlite_app, positional, path):
+    app = sqlite_app
+    Path("rows.csv").write_text(f"id,task,status,finished_at,args\n0,pay,completed,2025-01-31,{positional}\n")
+    app.jobs.import_file("rows.csv")
+    assert app.jobs.erase(where={path: 4711}).unparsed == 1
+    app.archive.run(policy=AT_ONCE)
+    passes(app)
+    app.holds.add(where={path: 4711}, reason="case")
+    assert app.archive.purge(older_than="0s").jobs_purged == 0
+    assert app.jobs.erase(where={path: 4711}).unparsed == 1

@@ -69,7 +69,7 @@ class Holds:
     def _count(self, wanted: Filter) -> tuple[int, bool]:
         """Never raises, since the hold stands. What cannot be read is covered too."""
         context, gaps, jobs = self._context, Gaps(), 0
-        search, deadline = Search(context, wanted, on_unread=gaps), time.monotonic() + _COUNTING
+        search, deadline = Search(context, wanted, with_unparsed=True, on_unread=gaps), time.monotonic() + _COUNTING
         with suppress(AfterworkError):
             if wanted == Filter(queue=wanted.queue, status=wanted.status):
                 return count(context, wanted, context.keyring), True

@@ -27,7 +27,7 @@ class Erasure:
         self._context = context
         self._guard = Guard(context)
         self._operation = operation
-        self._search = scope.search(scope.wanted, with_schedules=True, on_unread=self._note_unread)
+        self._search = scope.search(scope.wanted, with_schedules=True, with_unparsed=True, on_unread=self._note_unread)
         self._scope = scope
         self._kept: Counter[str] = Counter()
         self._copies: Counter[tuple[str, str]] = Counter()  # erased jobs, by the object that still has their bytes

@@ -87,7 +87,8 @@ class Guard:
         """The segments, by id, of which the catalog alone shows that every job may go."""
         cleared = {one.id: one for one in segments if not self._under_floor(one.queue, one.finished_max)}
         for hold in self._holds if cleared else ():
-            for held in self._context.db.read(lambda tx: lookup.may_match(tx, hold, probes_for(hold), cleared)):  # noqa: B023
+            probes = probes_for(hold, with_unparsed=True)
+            for held in self._context.db.read(lambda tx: lookup.may_match(tx, hold, probes, cleared)):  # noqa: B023
                 del cleared[held]
         return cleared
 

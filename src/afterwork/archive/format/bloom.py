@@ -49,9 +49,10 @@ def tag_bloom(tags: Collection[str]) -> bytes:
     return bytes(bloom)
 
 
-def probes_for(wanted: Filter) -> Probes:
+def probes_for(wanted: Filter, *, with_unparsed: bool = False) -> Probes:
+    """`with_unparsed` also passes jobs that have a value by position, and so about twice as many segments in vain."""
     tags = [_probe(code, code >> 24) for code in _tag_codes((*wanted.tag, *wanted.links))]
-    values = [_forms(path, texts) for path, texts in wanted.where]
+    values = [_forms(path, texts, with_unparsed) for path, texts in wanted.where]
     return Probes(tags, [[*starmap(_value_probes, forms)] for forms in values if forms])
 
 
@@ -77,19 +78,19 @@ def value_bloom(payloads: bytes, jobs: int) -> bytes:
     return bytes(bloom)
 
 
-def _forms(path: str, texts: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
+def _forms(path: str, texts: tuple[str, ...], by_position: bool) -> list[tuple[bytes, bytes]]:
     """Each key and value by which a payload can have one of these values. Empty if they cannot be told."""
     spellings = sorted({*texts, *map(misread, texts), *filter(None, map(plain_number, texts))})
     # A key may itself hold dots, so any end of the path may be the last key.
     keys = sorted(
         {one.split(".", at)[-1] for one in (path, path.removesuffix(".")) for at in range(one.count(".") + 1)}
     )
+    keys += [POSITIONAL] if by_position and "." not in path.removesuffix(".") else []
     extreme = any("e" in (plain_number(text) or "") for text in spellings)  # a payload may spell such a number out
-    if extreme or (2 * len(keys) + 1) * len(spellings) > _MOST_FORMS:
+    if extreme or 2 * len(keys) * len(spellings) > _MOST_FORMS:
         return []
     values = [form % as_json(text) for text in spellings for form in (b"%b", b"[%b]")]
-    by_position = [] if "." in path else [(POSITIONAL.encode(), b"[%b]" % as_json(text)) for text in spellings]
-    return [*product(map(as_json, keys), values), *by_position]
+    return [*product(map(as_json, keys), values)]
 
 
 def _value_probes(key: bytes, value: bytes) -> list[Probe]:

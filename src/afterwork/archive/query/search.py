@@ -42,13 +42,14 @@ class Search:
         until: str | None = None,  # the last id of a search from the oldest
         with_schedules: bool = False,
         skip_redacted: bool = False,
+        with_unparsed: bool = False,  # or `unparsed` may miss some in the archive
         keyring: Keyring | None = None,
         on_unread: OnUnread | None = None,
     ) -> None:
         """Without `on_unread`, a segment that cannot be read raises. `skip_redacted` skips what it can unread."""
         self._context = context
         self._wanted = wanted
-        self._probes = probes_for(wanted)
+        self._probes = probes_for(wanted, with_unparsed=with_unparsed)
         self._descending = newest_first
         self._cursor = after or (HIGHEST_ID if newest_first else LOWEST_ID)
         self._until = until
