@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -20,6 +20,7 @@ from afterwork.model.instants import SECOND
 from afterwork.model.matching import SOURCE_TAG, is_imported, is_kept_as_text
 from afterwork.model.namesakes import MILLISECOND, is_numbered, is_same_instant, is_surely, is_surely_not, times_of
 from afterwork.model.record import MAX_ATTEMPTS, Record, encode_record
+from afterwork.model.reprs import misread
 from afterwork.store import guards, lookup, meta, presence
 from afterwork.store.transaction import Tx
 from afterwork.transfer import cells
@@ -138,14 +139,10 @@ class Intake:
                 return "present" if is_surely(new, times_of(old)) else "maybe present", new
             if _says_all_of(old, new) if self._corrects else not _is_other_work(old, new):
                 return "present", new
-            if _has_same_payload(old, new) and may_change(old):
+            if _is_same_call(old, new) and may_change(old):
                 return "updated", corrected(old, new)
         for old in (one for one in found if not _has_run(one, new)):
-            if (
-                _has_same_payload(old, new)
-                and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS
-                and may_change(old)
-            ):
+            if _is_same_call(old, new) and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS and may_change(old):
                 return "updated", merged(old, new)
         return "present" if places[-1] in here else "new", new
 
@@ -251,7 +248,7 @@ def _is_other_work(old: Record, new: Record) -> bool:
     """Of two that finished together. A file may lack the arguments, and a run here may have named them."""
     return (
         is_numbered(new)
-        and not (old.revivals or is_surely(new, times_of(old)) or _has_same_payload(old, new))
+        and not (old.revivals or is_surely(new, times_of(old)) or _is_same_call(old, new))
         and all(len(one.payload) > len(b"{}") and not is_kept_as_text(one) for one in (old, new))
     )
 
@@ -266,6 +263,23 @@ def _says_all_of(old: Record, new: Record) -> bool:
         and {*old.tags} >= {*new.tags}
         and {line.message for line in kept.logs} >= {line.message for line in last.logs}
     )
+
+
+def _is_same_call(old: Record, new: Record) -> bool:
+    """An earlier import may have taken the backslashes in Celery's arguments for escapes."""
+    if _has_same_payload(old, new):
+        return True
+    with suppress(*cells.NOT_JSON):
+        return b"\\\\" in bytes(new.payload) and _may_be_misread(cells.decode(old.payload), cells.decode(new.payload))
+    return False
+
+
+def _may_be_misread(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is dict:
+        return _may_be_misread([*map(list, old.items())], [*map(list, new.items())])
+    if type(old) is type(new) is list:
+        return len(old) == len(new) and all(map(_may_be_misread, old, new))
+    return bool(old == new or (type(new) is str and old == misread(new)))
 
 
 def _has_same_payload(old: Record, new: Record) -> bool:

@@ -214,3 +214,16 @@ def test_only_a_repr_may_have_been_cut_where_a_text_ends_in_dots(old, reading):
     assert app.jobs.retry_matching(status="completed", archived=True).skipped_because == {"arguments": 1}
     app.run_worker(drain=True)
     assert ran == ["Loading..."]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.parametrize(("action", "runs"), [("move", 1), ("move", 2), ("copy", 2)])
+def test_a_job_whose_backslashes_were_taken_for_escapes_is_corrected_and_not_doubled(old, reading, action, runs):
+    old.add(1, data=json.dumps(r"{'paths': ['C:\new\table.csv'], 'n': 1}"))
+    take(earlier := reading(old=old.source("copy")))
+    assert earlier.jobs.list()[0].payload["paths"] == ["C:\new\table.csv"]
+    old.sql("ALTER TABLE old_jobs RENAME COLUMN data TO task_kwargs")
+    if runs == 2:
+        old.sql(f"UPDATE old_jobs SET ended = '{at(60)}'")
+    take(app := reading(old=old.source(action, columns=COLUMNS | {"payload": "task_kwargs"})))
+    assert [(job.payload["paths"], len(job.attempts)) for job in app.jobs.find()] == [([r"C:\new\table.csv"], runs)]
