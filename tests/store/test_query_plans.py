@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from sqlalchemy import event
+from sqlalchemy import NullPool, create_engine, event
 
 from afterwork.model.ids import derived_id, new_id
 from afterwork.store import failed_waits, logs
@@ -131,3 +131,22 @@ def test_waiting_jobs_are_described_by_index_though_the_table_was_last_seen_empt
     work_meter(app, kind, server_of(kind))()
     [(scanned, found)] = sql(app, "SELECT seq_tup_read, idx_scan FROM pg_stat_user_tables WHERE relname ~ 'dependenc'")
     assert (scanned < 100, found > 0) == (True, True)
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+@pytest.mark.parametrize("through_sqlalchemy", [False, True])
+def test_a_callers_connection_keeps_no_scan_of_a_table_that_was_small(app, url, through_sqlalchemy):
+    task = app.task(lambda: None)
+    first = task.enqueue()
+    sql(app, "ALTER TABLE afterwork_jobs SET (autovacuum_enabled = off)")
+    sql(app, "VACUUM ANALYZE")
+    with psycopg.connect(url) as driver:
+        engine = create_engine("postgresql+psycopg://", creator=lambda: driver, poolclass=NullPool)
+        with engine.connect() as wrapped:
+            waiting = task.using(after=first, connection=wrapped if through_sqlalchemy else driver)
+            for _ in range(12):  # enough for psycopg to prepare a statement, and for the server to keep its plan
+                waiting.enqueue()
+            task.enqueue_many([{}] * 10_000)
+            waiting.enqueue()
+            query = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'afterwork_jobs'"
+            assert driver.execute(query).fetchone()[0] < 1000 and driver.prepare_threshold == 5

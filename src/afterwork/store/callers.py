@@ -3,15 +3,16 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, CursorResult, Executable, text
 
 from afterwork.model.errors import InvalidInput
 from afterwork.store import migrations
 from afterwork.store.database import Database
-from afterwork.store.session import Plan, Session, Step
+from afterwork.store.session import Params, Plan, Session, Step
 
 _T = TypeVar("_T")
 
@@ -40,12 +41,14 @@ def run(database: Database, connection: Any, plan: Plan[_T], divert: Divert[_T] 
         if hasattr(connection, "get_bind"):  # a Session
             connection = connection.connection()
         if isinstance(connection, Connection):
-            return Session(connection).run(_plan_for(database, connection, given, plan, divert))
+            return _CallersSession(connection).run(_plan_for(database, connection, given, plan, divert))
     plan = _plan_for(database, connection, given, plan, divert)
     cursor, rows = _tuple_cursor(connection), None
     try:
         while True:
-            _call(database, cursor, plan.send(rows))  # type: ignore[arg-type]
+            step = plan.send(rows)  # type: ignore[arg-type]
+            with _planned_anew(connection, step[0]):
+                _call(database, cursor, step)
             rows = cursor.fetchall() if cursor.description else []
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
@@ -63,7 +66,9 @@ async def run_async(database: Database, connection: Any, plan: Plan[_T], divert:
         rows = None
         try:
             while True:
-                await _call(database, cursor, plan.send(rows))  # type: ignore[arg-type]
+                step = plan.send(rows)  # type: ignore[arg-type]
+                with _planned_anew(connection, step[0]):
+                    await _call(database, cursor, step)
                 rows = await cursor.fetchall() if cursor.description else []
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
@@ -99,6 +104,26 @@ def _checked(database: Database, backend: str, plan: Plan[_T]) -> Plan[_T]:
         identity = migrations.require_current(found, database.label) if backend == "sqlite" else database.accept(found)
     identity.require_queue(database.label, "enqueue")
     return (yield from plan)
+
+
+class _CallersSession(Session):
+    def execute(self, statement: Executable, params: Params | Sequence[Params] | None = None) -> CursorResult[Any]:
+        with _planned_anew(self.connection.connection.driver_connection, statement):
+            return super().execute(statement, params)
+
+
+@contextmanager
+def _planned_anew(driver: Any, statement: Executable) -> Iterator[None]:
+    """psycopg prepares what it runs often, and the server would go on scanning a table that was small then."""
+    threshold = getattr(driver, "prepare_threshold", None)
+    if threshold is None or not statement.is_select:
+        yield
+        return
+    driver.prepare_threshold = None
+    try:
+        yield
+    finally:
+        driver.prepare_threshold = threshold
 
 
 def _call(database: Database, cursor: Any, step: Step) -> Any:

@@ -68,7 +68,7 @@ class Session:
         rows: Any = None
         try:
             while True:
-                result = self.connection.execute(*plan.send(rows))
+                result = self.execute(*plan.send(rows))
                 rows = result.all() if result.returns_rows else []
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
