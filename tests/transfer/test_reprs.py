@@ -11,7 +11,6 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
-from celery.utils.saferepr import saferepr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -88,6 +87,11 @@ def import_as_version_1(app, texts):
         with suppress(ValueError):
             payload = json.loads(text.replace("'", '"'))
         add_finished(app, payload=payload, task="pay", tags=(f"source:{n}",), id=derived_id(10**15, f"pay\n{n}"))
+
+
+def saferepr(value):
+    """The run with the lowest versions has no Celery."""
+    return pytest.importorskip("celery.utils.saferepr").saferepr(value)
 
 
 def tags(jobs):
