@@ -285,6 +285,12 @@ def _close_stragglers(engine: Engine) -> None:
     sqlalchemy.event.listen(engine, "engine_disposed", count_pool)
 
 
+def array_text(values: Sequence[Any]) -> str | None:
+    """Without escapes, a JSON list differs from PostgreSQL's array only in its brackets. None if it has some."""
+    listed = msgspec.json.encode(values).decode()
+    return None if "\\" in listed else f"{{{listed[1:-1]}}}"
+
+
 def upsert_changes(table: Table, new: Any, replace: Sequence[str], add: Sequence[str]) -> dict[str, Any]:
     return {name: new[name] for name in replace} | {name: table.c[name] + new[name] for name in add}
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-import msgspec
 import psycopg
 import sqlalchemy as sa
 from psycopg.adapt import Dumper
 
 from afterwork.store import tables
+from afterwork.store.dialects.base import array_text
 
 _BYTEA = psycopg.postgres.types["bytea"]
 _HEADER = struct.Struct("!iiIii")  # dimensions, whether any is null, type, length, first index
@@ -40,6 +40,4 @@ def type_of(column: sa.Column[Any]) -> str:
 def array(column: sa.Column[Any], values: Sequence[Any]) -> object:
     if isinstance(column.type, sa.LargeBinary):
         return Blobs(values)
-    # Without escapes, a JSON list differs from an array only in its brackets.
-    listed = msgspec.json.encode(values)
-    return list(values) if b"\\" in listed else f"{{{listed[1:-1].decode()}}}"
+    return array_text(values) or list(values)

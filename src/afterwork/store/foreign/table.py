@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from afterwork.model.errors import SourceError
+from afterwork.store.dialects.base import array_text
 from afterwork.store.foreign.schema import Schema
 from afterwork.store.transaction import Tx
 
@@ -243,11 +244,9 @@ def _delete(tx: Tx, schema: Schema, where: str) -> None:
 
 def _among(tx: Tx, schema: Schema, column: str, values: Collection[Any], prefix: str = "t.") -> str:
     named = f"{prefix}{schema.quote(column)}"
-    if tx.dialect.name == "postgresql" and schema.form(column) != "bytes":
+    if tx.dialect.name == "postgresql" and schema.form(column) != "bytes" and (listed := array_text([*values])):
         # One constant of no stated type is read as an array of the column's own, and far faster than a list.
-        listed = msgspec.json.encode([*values]).decode()
-        if "\\" not in listed:
-            return f"{named} = ANY({_literals(tx, [f'{{{listed[1:-1]}}}'])})"
+        return f"{named} = ANY({_literals(tx, [listed])})"
     return f"{named} IN ({_literals(tx, values) or 'NULL'})"
 
 
