@@ -95,13 +95,13 @@ def _parse(payload: msgspec.Raw) -> Any:
 def _read_again(payload: dict[str, Any]) -> list[Any]:
     """An import keeps arguments that it finds no fields in as one text. Release 0.1.0 did so with most reprs."""
     forms = []
-    if isinstance(named := payload.get("payload"), str) and payload.keys() <= {"payload", "args"}:
+    if isinstance(named := payload.get("payload"), str) and payload.keys() <= {"payload", POSITIONAL}:
         forms.append(read_repr(named) if named[:1] in "{[(" else {UNREAD: named})
-    if isinstance(nested := payload.get("kwargs"), dict) and "args" in nested:  # set apart, for that name's sake
+    if isinstance(nested := payload.get("kwargs"), dict) and POSITIONAL in nested:  # set apart, for that name's sake
         forms.append(nested)
-    if isinstance(positional := payload.get("args"), str):
+    if isinstance(positional := payload.get(POSITIONAL), str):
         read = read_repr(positional)
-        forms += [{"args": read}, *([read] if positional.startswith("{") else [])]
+        forms += [{POSITIONAL: read}, *([read] if positional.startswith("{") else [])]
     return forms
 
 
