@@ -109,9 +109,9 @@ def test_a_loop_that_ends_in_mid_enqueue_spoils_nothing(make_app, url, other, no
 def test_failures_are_reported_and_the_next_enqueue_works(make_app, url, other, no_thread, run):
     task = warm_task(app := make_app(url))
     enqueue = (lambda text: run(task.aenqueue(text))) if run else task.enqueue
-    other.execute("ALTER TABLE afterwork_jobs ADD CHECK (position('bad' IN record) = 0)")
+    other.execute("ALTER TABLE afterwork_jobs ADD CHECK (position('refuse me' IN record) = 0)")
     with pytest.raises(DatabaseError, match="violates check constraint"):
-        enqueue("bad")
+        enqueue("refuse me")
     task.enqueue("a")
     other.execute(f"SELECT pg_terminate_backend(pid) {OURS}")
     wait_until(lambda: not other.execute(f"SELECT 1 {OURS}").fetchall())
