@@ -5,7 +5,7 @@ import json
 import socket
 import ssl
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
 import pytest
@@ -111,9 +111,9 @@ def behind_tls(site, folder):
     server = uvicorn.Server(uvicorn.Config(site, proxy_headers=False, log_config=None, ws="none"))
 
     async def copy(source, sink):
-        while data := await source.read(1 << 16):
-            sink.write(data)
-        sink.close()
+        with closing(sink):
+            while data := await source.read(1 << 16):
+                sink.write(data)
 
     async def relay(from_client, to_client):
         head = await from_client.readuntil(b"\r\n\r\n")
