@@ -4,9 +4,6 @@ import json
 import subprocess
 from pathlib import Path
 
-import pytest
-
-pytestmark = pytest.mark.timeout(400)
 TIED = "members", "follow-ups", "tenant", "ordered", "debounced"
 
 

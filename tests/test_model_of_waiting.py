@@ -342,7 +342,6 @@ class Waiting(RuleBasedStateMachine):
             self.model.set_status(job_id, "cancelled")
 
 
-@pytest.mark.timeout(400)
 def test_waiting_jobs_follow_the_model(make_app, new_database, kind):
     examples = int(os.environ.get("MODEL_EXAMPLES", 12 if kind == "sqlite" else 2))
     run_state_machine_as_test(
