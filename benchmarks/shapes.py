@@ -27,7 +27,8 @@ def measure(bench):
         return partial(drain, bench, name, kind, operation, bench.size(JOBS * share), distance / 1000)
 
     runs = [(name, operation) for operation in ("drain", "real") for name in ("afterwork", *PEERS)]
-    runs += [("afterwork", "timed"), ("celery", "timed"), ("afterwork", "failing"), ("afterwork", "retrying")]
+    runs += [("afterwork", "timed"), ("afterwork", "timed_alone"), ("celery", "timed")]
+    runs += [("afterwork", "failing"), ("afterwork", "retrying")]
     runs += [(name, "drain", distance) for distance in DISTANCES for name in ("afterwork", "pgqueuer")]
     m = bench.medians({how: contender(*how) for how in runs} | {"unique": partial(_unique, bench)})
 
@@ -38,7 +39,8 @@ def measure(bench):
     for work, operation in [("Empty tasks", "drain"), ("Wait 5 ms, log a line, return a result", "real")]:
         for name, (title, _, _) in PEERS.items():
             row(work, rate("afterwork", operation), title, rate(name, operation), 2)
-    row("Sync tasks with a timeout", rate("afterwork", "timed"), "Celery", rate("celery", "timed"), 3)
+    for work, operation in [("Empty sync tasks with a timeout", "timed"), ("The same, one at a time", "timed_alone")]:
+        row(work, rate("afterwork", operation), "Celery", rate("celery", "timed"), 3)
     for work, operation in [("Every job fails for good", "failing"), ("Every job fails, to be retried", "retrying")]:
         row(work, rate("afterwork", operation), "Our empty tasks", rate("afterwork", "drain"), 0.5)
     for distance in DISTANCES:

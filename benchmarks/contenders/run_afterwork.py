@@ -85,10 +85,10 @@ def real(url, jobs):
     return work_until(app, finish.rate, concurrency=AT_ONCE)
 
 
-def timed(url, jobs):
+def timed(url, jobs, timeout="30s"):
     """The tasks run in other processes, so only the database can say that they have."""
     app, finish = watch(url, jobs)
-    task_of(app, lambda: None, sync=True, timeout="30s")
+    task_of(app, lambda: None, sync=True, timeout=timeout)
     return work_until(app, partial(finish.rate, counted=False))
 
 
@@ -197,6 +197,7 @@ main(
     | {"single_async": lambda *given: awaited(*given, 1), "concurrent": lambda *given: awaited(*given, 100)}
     | {"drain_sync": lambda *given: drain(*given, sync=True), "real": real, "timed": timed}
     | {"failing": partial(failing, retry_on=()), "retrying": partial(failing, backoff=Backoff.exponential("1h"))}
+    | {"timed_alone": partial(timed, timeout="0.99s")}  # too short a timeout for followers
     | {"bulk_unique": partial(bulk, unique_key="pay:{reference}")},
     uvloop.run,
 )

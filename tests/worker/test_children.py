@@ -349,6 +349,23 @@ app.run_worker(drain=True)
     assert script(source).wait(20) == 0 and [job.result for job in sqlite_app.jobs.find()] == [7]
 
 
+@pytest.mark.parametrize("kind, timeout", [("def", None), ("def", "60s"), ("async def", None)])
+def test_a_forked_process_that_returns_from_the_task_runs_no_other_job(script, sqlite_app, kind, timeout):
+    source = f"""
+@app.task(timeout={timeout!r}, max_attempts=1)
+{kind} work(n):
+    with open("runs", "a") as file:
+        file.write(str(n) + " ")
+    if n == 150 and (pid := os.fork()):
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+work.enqueue_many({{"n": n}} for n in range(300))
+app.run_worker(drain=True, concurrency=1)
+"""
+    assert script(source).wait(60) == 0 and Path("runs").read_text().split() == [*map(str, range(300))]
+    assert [job.result for job in sqlite_app.jobs.find()] == [None] * 150 + [0] + [None] * 149
+
+
 def test_a_job_for_which_no_thread_can_be_started_waits(sqlite_app, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")

@@ -44,6 +44,8 @@ class Ending(Struct, frozen=True, array_like=True, gc=False):
     traceback: str | None = None
     retry: bool = True
     run_at: int | None = None  # of the next attempt, if the task chose it
+    started_at: int = 0  # only from a child, like the next
+    finished_at: int = 0
 
 
 class _CannotBind(Exception):
@@ -88,7 +90,7 @@ class Attempts:
                 value = _awaited(value)
         except BaseException as error:
             return self._failure(job, error)
-        return _COMPLETED if value is None else self._success(job, value)
+        return self._success(job, value)
 
     async def acall(self, job: RunningJob) -> Ending:
         current.set(job)
@@ -100,7 +102,7 @@ class Attempts:
                 value = await _invoke(job)
         except BaseException as error:
             return self._failure(job, error)
-        return _COMPLETED if value is None else self._success(job, value)
+        return self._success(job, value)
 
     def conclude(self, job: RunningJob, ending: Ending, started_at: int, now: int) -> Record:
         """The record to store: finished, or pending again."""
@@ -130,6 +132,10 @@ class Attempts:
             yield hook(job)
 
     def _success(self, job: RunningJob, value: object) -> Ending:
+        if os.getpid() != self._pid:
+            _end_fork(SystemExit())
+        if value is None:
+            return _COMPLETED
         try:
             result = encode_value(value, "The result cannot be stored", self._max_size, bool(job.stored.key_id))
             return Ending("completed", result)

@@ -48,6 +48,7 @@ class RunningJob:
     runner: Any = None  # its asyncio task
     logs: list[LogRecord] | None = None
     log_size = 0
+    logged_at: int | None = None  # when its child wrote the line that is being passed on
 
     def __init__(self, record: Record, definition: Task[..., Any], claim: Claim) -> None:
         self.stored = self.record = record  # `record` is decrypted before the attempt
@@ -160,7 +161,8 @@ class _AttemptHandler(logging.Handler):
             has_more = self.formatter or entry.exc_info or entry.exc_text or entry.stack_info
             message = storable(self.format(entry) if has_more else entry.getMessage(), _MAX_LINE)
             with self.lock:  # type: ignore[union-attr]
-                job.keep_log(LogRecord(job.claim.clock.micros(), *_origin(entry.levelname, entry.name), message))
+                at = job.logged_at or job.claim.clock.micros()
+                job.keep_log(LogRecord(at, *_origin(entry.levelname, entry.name), message))
         except Exception:
             self.handleError(entry)
 

@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from afterwork.queue.lifecycle import Release
@@ -15,7 +15,7 @@ from afterwork.worker.running_job import Claim, RunningJob
 # The most bytes of claimed records, and again of outcomes that wait to be written.
 _MOST_BYTES = 64 << 20
 
-_Entry = tuple[int, int, RunningJob]  # its turn, and its place among equals
+Entry = tuple[int, int, RunningJob]  # its turn, and its place among equals
 
 
 def _nothing() -> None:
@@ -27,8 +27,8 @@ class WorkerState:
 
     def __init__(self) -> None:
         self.claims: dict[int, Claim] = {}
-        self.waiting: list[_Entry] = []  # a heap, so that an urgent job goes first
-        self.paced: list[tuple[float, _Entry]] = []  # a heap, by when a rate lets each start
+        self.waiting: list[Entry] = []  # a heap, so that an urgent job goes first
+        self.paced: list[tuple[float, Entry]] = []  # a heap, by when a rate lets each start
         self.running: set[RunningJob] = set()
         self.outbox: deque[Release] = deque()
         self.suspect_token: int | None = None
@@ -104,6 +104,27 @@ class WorkerState:
         except IndexError:
             pass
         return None
+
+    def take_while(self, fits: Callable[[RunningJob], bool], most: int, start_by: float) -> deque[Entry]:
+        """The next jobs, which count as running until they finish or are put back."""
+        taken: deque[Entry] = deque()
+        with suppress(IndexError):
+            while len(taken) < most:
+                job = (entry := heapq.heappop(self.waiting))[2]
+                if job.stop_reason or job.lease_ends <= start_by or self.closing or not fits(job):
+                    heapq.heappush(self.waiting, entry)
+                    break
+                self.running.add(job)
+                taken.append(entry)
+        return taken
+
+    def put_back(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.running.discard(entry[2])
+            heapq.heappush(self.waiting, entry)
+        if self.closing:
+            self.give_back_waiting()
+        self.on_jobs()
 
     def note_bulky(self, job: RunningJob, size: int) -> None:
         with self._bulky_lock:

@@ -47,7 +47,7 @@ class Worker:
         self._options = options
         self.name = f"{socket.gethostname()[:100]}:{os.getpid()}:{secrets.token_hex(2)}"
         self._state = WorkerState()
-        self._chores = chores.Chores(parts, options, self.name, lambda: len(self._state.running))
+        self._chores = chores.Chores(parts, options, self.name, self._busy_slots)
         self._intake: list[Service] = []  # stopped first
         self._upkeep: list[Service] = []  # stopped once the jobs are
         self._tasks: tuple[int, Mapping[str, Task[..., Any]]] = -1, {}
@@ -132,6 +132,10 @@ class Worker:
         for service in (*self._upkeep, *self._intake):
             service.start()
 
+    def _busy_slots(self) -> int:
+        """Followers count as running, but share a slot."""
+        return min(len(self._state.running), self._options.concurrency)
+
     def _add(self, group: list[Service], name: str, run_once: Callable[[], float]) -> Service:
         group.append(Service(name, run_once, self._context.log))
         return group[-1]
@@ -182,7 +186,7 @@ class Worker:
             service.stop()
         state.give_back_waiting()
         if state.running:
-            waiting = f"waits up to {self._options.shutdown_timeout:g}s for {len(state.running)} running job(s)"
+            waiting = f"waits up to {self._options.shutdown_timeout:g}s for {self._busy_slots()} running job(s)"
             self._context.log.note(logging.INFO, "worker", f"Worker {self.name} {waiting}.")
         await see_through(start_thread(self._drain), self.hurry)
 

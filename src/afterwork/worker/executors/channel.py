@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from contextlib import suppress
 
 _LENGTH = struct.Struct("!Q")
 _CHUNK = 1 << 16
@@ -29,6 +30,12 @@ class Channel:
 
     def send(self, message: bytes) -> None:
         self.socket.sendall(_LENGTH.pack(len(message)) + message)
+
+    def take_in(self) -> None:
+        """All that has arrived, without waiting."""
+        with suppress(BlockingIOError):
+            while arrived := self.socket.recv(_CHUNK, socket.MSG_DONTWAIT):
+                self._unread += arrived
 
     def receive(self) -> bytearray | None:
         """None if its patience ran out. Raises EOFError once the other end is closed."""

@@ -4,11 +4,13 @@ import contextvars
 import logging
 import os
 import socket
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from afterwork.context import Context
 from afterwork.context.current import current
@@ -22,15 +24,16 @@ from afterwork.worker.hooks import Hook, Lifespan, enter
 from afterwork.worker.running_job import Claim, RunningJob
 from afterwork.worker.signals import handled_here
 
-READY = Ending("ready")
-# Marks a log record that the job wrote, and not a thread that an earlier job left behind.
-OF_THE_JOB = "afterwork_of_the_job"
+READY, TOO_LATE = Ending("ready"), Ending("too late")
+# When the job wrote a log record. It is None for one from a thread that an earlier job left behind.
+LOGGED_AT = "afterwork_logged_at"
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
 class Order(msgspec.Struct, array_like=True, gc=False):
-    line: bytes
+    lines: list[bytes]
+    start_by: float  # for all but the first
     worker: str
     clock_base: int
     clock_offset: int
@@ -73,7 +76,8 @@ class _Forwarder(logging.Handler):
             # Formatters of structured logs take a dict.
             is_event = isinstance(record.msg, dict) and not record.args
             message = _plain_values(record.msg) if is_event else _plain(record.getMessage())
-            self.send(_plain_values(fields) | {"msg": message, OF_THE_JOB: bool(current.get(None))})
+            job = current.get(None)
+            self.send(_plain_values(fields) | {"msg": message, LOGGED_AT: job and job.claim.clock.micros()})
         except Exception:
             self.handleError(record)
 
@@ -110,12 +114,17 @@ def _run_jobs(context: Context, tasks: Mapping[str, Task[..., Any]], attempts: A
     _forwarder.send(READY)
     while message := channel.receive():
         order = _decode_order(message)
-        record, clock.base, clock.offset = decode_record(order.line), order.clock_base, order.clock_offset
-        job = RunningJob(record, tasks[record.task], Claim(0, order.worker, clock))
-        ending = contextvars.copy_context().run(attempts.call, job)
-        flush_output()
-        context.db.close_if_used()  # or a worker would keep a connection for each of its children
-        _forwarder.send(ending)
+        claim = Claim(0, order.worker, clock)
+        for place, line in enumerate(order.lines):
+            if place and time.monotonic() >= order.start_by:
+                _forwarder.send(TOO_LATE)
+                break
+            record, clock.base, clock.offset = decode_record(line), order.clock_base, order.clock_offset
+            job, started_at = RunningJob(record, tasks[record.task], claim), clock.micros()
+            ending = contextvars.copy_context().run(attempts.call, job)
+            flush_output()
+            context.db.close_if_used()  # or a worker would keep a connection for each of its children
+            _forwarder.send(replace(ending, started_at=started_at, finished_at=clock.micros()))
 
 
 def _lock(channel: Channel, command: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from afterwork.context.current import current
 from afterwork.model.clock import Clock
@@ -14,8 +14,13 @@ from afterwork.worker.running_job import RunningJob
 
 _TIME_TO_UNWIND = 10.0  # in seconds
 
-Finish = Callable[[RunningJob, Ending, int], RunningJob | None]
 PassOn = Callable[[RunningJob | None], None]
+
+
+class Finish(Protocol):
+    def __call__(
+        self, job: RunningJob, ending: Ending, started_at: int, follower: RunningJob | None = None
+    ) -> RunningJob | None: ...
 
 
 class SubtaskExit(Exception):

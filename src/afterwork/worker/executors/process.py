@@ -15,7 +15,8 @@ from afterwork.model.job import Outcome
 from afterwork.model.record import encode_record
 from afterwork.worker.attempts import Ending, postponed, stopped
 from afterwork.worker.executors.channel import Channel
-from afterwork.worker.executors.child import OF_THE_JOB, READY, Order
+from afterwork.worker.executors.child import LOGGED_AT, READY, TOO_LATE, Order
+from afterwork.worker.executors.followers import Followers
 from afterwork.worker.executors.fork_server import ForkServer
 from afterwork.worker.running_job import RunningJob
 
@@ -32,22 +33,24 @@ _decode_message = msgspec.msgpack.Decoder(dict[str, Any] | Ending).decode
 class Child:
     """One thread's process. It is kept for later jobs until it has to be killed."""
 
-    def __init__(self, forks: ForkServer) -> None:
-        self._forks = forks
+    def __init__(self, forks: ForkServer, followers: Followers) -> None:
+        self._forks, self.followers = forks, followers
         self._channel: Channel | None = None
         self._is_ready = False
 
     def call(self, job: RunningJob) -> Ending:
+        """A follower has been sent already, and may end as TOO_LATE."""
         current.set(job)
         try:
-            channel = self._living_channel() or self._start()
-            if not self._is_ready and self._answer(job, _TIME_TO_START) != READY:
-                self._kill()
-                return stopped(job) if job.stop_reason else postponed("process")
-            self._is_ready = False  # a job that never reached the child has not failed
-            channel.send(_order(job))
-            self._is_ready = True
-            if ending := self._answer(job, job.definition.options.timeout or 0):
+            if not self.followers.current:
+                channel = self._living_channel() or self._start()
+                if not self._is_ready and self._answer(job, _TIME_TO_START) != READY:
+                    self._kill()
+                    return stopped(job) if job.stop_reason else postponed("process")
+                self._is_ready = False  # a job that never reached the child has not failed
+                channel.send(_order([job, *self.followers.take(job)], self.followers.start_by))
+                self._is_ready = True
+            if ending := self._answer_before_followers() or self._answer(job, job.definition.options.timeout or 0):
                 return ending
             if not job.stop_reason and (ending := self._last_words(job)):
                 return ending
@@ -96,6 +99,18 @@ class Child:
             self._kill()
         return self._channel
 
+    def _answer_before_followers(self) -> Ending | None:
+        """Without one, they have been put back. Until then a kill might hit one of them instead."""
+        if not ((self.followers.entries or self.followers.current) and (channel := self._channel)):
+            return None
+        if not (ending := next(self._messages(self.followers.start_by, None), None)):
+            channel.take_in()
+            while channel.has_message and not ending:
+                ending = next(self._messages(0, None), None)
+        if not ending:
+            self.followers.put_back()
+        return ending
+
     def _answer(self, job: RunningJob, seconds: float) -> Ending | None:
         return next(self._messages(time.monotonic() + seconds, job), None)
 
@@ -107,8 +122,12 @@ class Child:
             if (may_wait or self._is_readable(channel, left)) and (data := channel.receive()) is not None:
                 message = _decode_message(data)
                 if isinstance(message, Ending):
-                    yield message
-                elif message.pop(OF_THE_JOB):
+                    if message != TOO_LATE:
+                        yield message
+                    elif self.followers.current:  # or it is of jobs that have been put back
+                        yield TOO_LATE
+                elif (at := message.pop(LOGGED_AT)) and (writer := current.get(None)):
+                    writer.logged_at = at
                     _handle(message)
                 else:
                     Context().run(_handle, message)
@@ -134,6 +153,7 @@ class Child:
         return ending
 
     def _kill(self) -> int | None:
+        self.followers.put_back()
         channel, self._channel = self._channel, None
         if channel is None:
             return None
@@ -149,9 +169,9 @@ class Child:
         return None
 
 
-def _order(job: RunningJob) -> bytes:
-    clock = job.claim.clock
-    return msgspec.msgpack.encode(Order(encode_record(job.record), job.claim.worker, clock.base, clock.offset))
+def _order(jobs: list[RunningJob], start_by: float) -> bytes:
+    claim, lines = jobs[0].claim, [encode_record(job.record) for job in jobs]
+    return msgspec.msgpack.encode(Order(lines, start_by, claim.worker, claim.clock.base, claim.clock.offset))
 
 
 def _handle(fields: dict[str, Any]) -> None:

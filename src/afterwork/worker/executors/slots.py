@@ -9,8 +9,11 @@ from afterwork.context import Context
 from afterwork.model.errors import AfterworkError
 from afterwork.queue.lifecycle import WAITS_FOR, Release
 from afterwork.worker.attempts import Attempts, Ending
+from afterwork.worker.executors.child import TOO_LATE
+from afterwork.worker.executors.followers import Followers
 from afterwork.worker.executors.fork_server import ForkServer
 from afterwork.worker.executors.loop import LoopExecutor
+from afterwork.worker.executors.process import Child
 from afterwork.worker.executors.thread import ThreadExecutor
 from afterwork.worker.running_job import RunningJob
 from afterwork.worker.state import WorkerState
@@ -32,7 +35,12 @@ class Slots:
         self._reported: set[tuple[str, str]] = set()
         self.loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
         self._on_loop = LoopExecutor(attempts, variables, context.clock, self._finish, self._pass_on)
-        self._on_threads = ThreadExecutor(attempts, variables, context.clock, self._finish, self._pass_on, forks)
+        quick_tasks: set[str] = set()
+
+        def new_child() -> Child:
+            return Child(forks, Followers(state, size, quick_tasks))
+
+        self._on_threads = ThreadExecutor(attempts, variables, context.clock, self._finish, self._pass_on, new_child)
 
     def wake(self) -> None:
         """May be called from any thread."""
@@ -66,12 +74,18 @@ class Slots:
                 self._postpone(job, "key", f" {error}")
         return job
 
-    def _finish(self, job: RunningJob, ending: Ending, started_at: int) -> RunningJob | None:
+    def _finish(
+        self, job: RunningJob, ending: Ending, started_at: int, follower: RunningJob | None = None
+    ) -> RunningJob | None:
         """Returns the job that gets the slot."""
+        if ending is TOO_LATE:  # it has been put back
+            return self._next()
         state, now = self._state, self._context.clock.micros()
+        if ending.finished_at and ending.finished_at - started_at < _QUICK:  # it may have waited its turn to be read
+            now = ending.finished_at
         if ending.outcome == "postponed":
             self._postpone(job, ending.error or "")
-            return self._next()
+            return follower or self._next()
         state.quick_finishes += now - started_at < _QUICK
         if (size := len(ending.result or ending.traceback or "") + job.log_size) > _BULKY:
             state.note_bulky(job, size)
@@ -83,7 +97,7 @@ class Slots:
             self._context.log.note(logging.CRITICAL, "job", message, job.stored.id)
             state.running.discard(job)
             state.forget(job.claim.token, job.stored.id)
-        return self._next()
+        return follower or self._next()
 
     def _postpone(self, job: RunningJob, reason: str, detail: str = "") -> None:
         if (job.task, reason) not in self._reported:

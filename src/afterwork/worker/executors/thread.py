@@ -5,12 +5,12 @@ import contextvars
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from afterwork.model.clock import Clock
 from afterwork.worker.attempts import Attempts, Ending, postponed, stopped
-from afterwork.worker.executors.fork_server import ForkServer
 from afterwork.worker.executors.loop import Finish, PassOn
 from afterwork.worker.executors.process import Child
 from afterwork.worker.running_job import RunningJob
@@ -30,10 +30,10 @@ class ThreadExecutor:
         clock: Clock,
         finish: Finish,
         pass_on: PassOn,
-        forks: ForkServer,
+        new_child: Callable[[], Child],
     ) -> None:
-        self.attempts, self.variables, self.clock, self.finish, self.forks = attempts, variables, clock, finish, forks
-        self._pass_on = pass_on
+        self.attempts, self.variables, self.clock, self.finish = attempts, variables, clock, finish
+        self.new_child, self._pass_on = new_child, pass_on
         self._loop = asyncio.get_running_loop()
         self._idle: list[_JobThread] = []
         self._all: list[_JobThread] = []
@@ -66,7 +66,7 @@ class _JobThread(threading.Thread):
     def __init__(self, executor: ThreadExecutor) -> None:
         super().__init__(name="afterwork-job", daemon=True)
         self._executor = executor
-        self._child = Child(executor.forks)
+        self._child = executor.new_child()
         self._job: RunningJob | None = None
         self._forcing = threading.Lock()
         self._forced = False
@@ -76,11 +76,15 @@ class _JobThread(threading.Thread):
 
     def run(self) -> None:
         executor, micros = self._executor, self._executor.clock.micros
+        followers = self._child.followers
         while job := self._wait_for_job():
             while job and not job.definition.is_async:
-                started_at = micros()
-                call = self._child.call if job.definition.needs_process else self._call
-                job = executor.finish(job, executor.variables.copy().run(call, job), started_at)
+                started_at = followers.current_since or micros()
+                if job.definition.needs_process:
+                    ending = executor.variables.copy().run(self._child.call, job)
+                    job = executor.finish(job, ending, ending.started_at or started_at, followers.after(job, ending))
+                else:
+                    job = executor.finish(job, executor.variables.copy().run(self._call, job), started_at)
             executor.give_up_slot(self, job)
         self._child.close(_TIME_TO_EXIT)
 
