@@ -36,9 +36,11 @@ def test_a_real_dump_is_restored_in_place_and_as_a_copy(make_app, url, kind, ser
         where = login if kind == "mysql" else ["-d", url]
         return subprocess.run([program(*names), *where, *options], input=given, capture_output=True, check=True).stdout
 
+    # A MySQL with GTIDs, as 9.6 has by default, refuses a dump that repeats its own.
+    mysql_options = ["--single-transaction", "--loose-set-gtid-purged=OFF"]
     dump, restore, dumping, restoring = {
         "postgresql": (["pg_dump"], ["pg_restore"], ["-Fc"], ["--clean", "--if-exists"]),
-        "mysql": (["mariadb-dump", "mysqldump"], ["mariadb", "mysql"], ["--single-transaction"], []),
+        "mysql": (["mariadb-dump", "mysqldump"], ["mariadb", "mysql"], mysql_options, []),
     }[kind]
     app = make_app(url, settings=tiers_to(folder_url()))
     job_ids = add_finished(app, 3)
