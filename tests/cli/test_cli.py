@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from msgspec import Raw
 
 from support import AT_ONCE, add_finished, command
 
@@ -171,3 +172,9 @@ def test_a_mistyped_sqlite_path_gives_no_false_assurance():
     assert command("erase --tag t --confirm -u sqlite:///typo.db").code == 2 and not Path("typo.db").exists()
     assert "made a new database" in command("jobs list -u sqlite:///typo.db").err
     assert "no job matches" in command("holds add --tag a --reason r -u sqlite:///typo.db").err
+
+
+def test_an_imported_job_that_failed_shows_its_result(here):
+    [kept] = add_finished(here, status="failed", result=Raw(b'{"code":"card_declined"}'))
+    [plain] = add_finished(here, status="failed")
+    assert "card_declined" in command("jobs show", kept).out and "Result" not in command("jobs show", plain).out

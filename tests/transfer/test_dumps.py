@@ -229,3 +229,21 @@ def test_a_hexadecimal_value_is_read_whatever_stands_above_it(sqlite_app):
     rows = [f"{n},pay,completed,2025-01-0{n},{value}" for n, value in enumerate(values, 1)]
     load(sqlite_app, "\n".join(["id,task,status,finished_at,result", *rows]))
     assert [sqlite_app.jobs.list(tag=f"source:{n}")[0].result for n in (1, 2, 3)] == ["plain", {"n": 1}, "\\xyz"]
+
+
+@pytest.mark.parametrize(
+    ("output", "error", "traceback"),
+    [
+        ({"name": "TypeError", "message": "no", "stack": "TypeError: no\n    at pay"}, "TypeError: no", "at pay"),
+        ({"value": {"message": "job timed out"}}, "job timed out", ""),
+        ({"value": "declined"}, "declined", ""),
+        ({"code": 402}, None, ""),
+    ],
+)
+def test_an_error_that_pg_boss_keeps_as_the_output_is_the_jobs_error(sqlite_app, output, error, traceback):
+    row = {"name": "pay", "completed_on": "2025-01-02", "output": output}
+    rows = [row | {"id": state, "state": state} for state in ("failed", "completed")]
+    load(sqlite_app, "\n".join(map(json.dumps, rows)), "in.jsonl")
+    [failed], [completed] = (sqlite_app.jobs.list(status=status) for status in ("failed", "completed"))
+    assert (failed.error, failed.result, completed.error, completed.result) == (error, output, None, output)
+    assert (failed.attempts[0].traceback or "").endswith(traceback)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec import Raw
 from web_support import READER, add_echo, carry_out, client_for, follow, part, rows, walk
 
 from afterwork.loading import load_app
@@ -258,3 +259,12 @@ def test_no_suggested_command_holds_a_password(app, make_app, server_of, kind):
     assert "hunter22" not in page.text
     paste(page, AFTERWORK_DATABASE_URL=url)
     assert app.jobs.count(status="completed") == 1
+
+
+def test_an_imported_job_that_failed_shows_its_result(sqlite_app):
+    [kept] = add_finished(sqlite_app, status="failed", result=Raw(b'{"code":"card_declined"}'))
+    [plain] = add_finished(sqlite_app, status="failed")
+    client = client_for(sqlite_app)
+    assert (
+        "card_declined" in client.get(f"/jobs/{kept}").text and 'id="result"' not in client.get(f"/jobs/{plain}").text
+    )

@@ -30,6 +30,7 @@ def list_jobs(format: str, jobs: Iterator[Job], limit: int | None, *, archive_vi
 
 def show_job(job: Job) -> None:
     archived, withheld = job.archived, "(encrypted; its key is not set)"
+    has_result = job.status == "completed" or job.result is not None  # an imported job may fail with one
     facts = {
         "Job": job.id,
         "Task": job.task,
@@ -49,7 +50,7 @@ def show_job(job: Job) -> None:
         "Finished": job.finished_at and f"{text_of(job.finished_at)} UTC",
         "Archived": archived and f"{text_of(archived.at)} UTC by {archived.by} ({archived.reason}), in {archived.tier}",
         "Payload": withheld if job.locked else to_json(job.payload),
-        "Result": None if job.status != "completed" else withheld if job.locked else to_json(job.result),
+        "Result": None if not has_result else withheld if job.locked else to_json(job.result),
     }
     for name, value in facts.items():
         if value is not None:

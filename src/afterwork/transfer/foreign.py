@@ -248,11 +248,22 @@ def _payload(named: Any, positional: Any) -> dict[str, Any]:
 
 def _add_error(record: Record, result: Any, error: object, trace: object) -> None:
     [attempt] = record.attempts
-    if record.status != "completed" and not error and isinstance(result, dict) and "exc_type" in result:
-        message = result.get("exc_message")  # how Celery stores an error
-        error = f"{result['exc_type']}: {', '.join(map(str, message)) if isinstance(message, list) else message}"
+    if record.status != "completed" and not error and isinstance(result, dict):
+        error, stack = _error_in(result)
+        trace = trace or stack
     attempt.error, attempt.traceback = _error_and_trace(error, trace)
     attempt.outcome = "failed" if record.status == "dead" else record.status
+
+
+def _error_in(result: dict[str, Any]) -> tuple[object, object]:
+    """The error and the trace, where Celery or pg-boss has stored them in place of a result."""
+    if "exc_type" in result:
+        message = result.get("exc_message")
+        return f"{result['exc_type']}: {', '.join(map(str, message)) if isinstance(message, list) else message}", None
+    thrown = result.get("value", result)
+    if isinstance(thrown, dict) and (message := thrown.get("message")):
+        return f"{thrown['name']}: {message}" if thrown.get("name") else message, thrown.get("stack")
+    return thrown if isinstance(thrown, str) else None, None
 
 
 def _error_and_trace(error: object, trace: object) -> tuple[str | None, str | None]:
