@@ -116,3 +116,47 @@ def test_encrypted_jobs_and_those_with_a_short_timeout_go_alone(make_app, new_da
     app.task(name="work", **options)(lambda n: n).enqueue_many({"n": n} for n in range(50))
     app.run_worker(drain=True, concurrency=1)
     assert [job.result for job in app.jobs.find()] == list(range(50)) and not sent_along
+
+
+@pytest.fixture
+def on_log():
+    """Gives the tasks' logger a handler in the worker. It holds no lock, so it stops only the thread that calls it."""
+    handler, logger = logging.Handler(), logging.getLogger("shop")
+    logger.addHandler(handler)
+    yield lambda handle: setattr(handler, "handle", handle)
+    logger.removeHandler(handler)
+
+
+def test_a_long_job_whose_log_handler_blocks_holds_up_no_follower(sqlite_app, sent_along, on_log):
+    on_log(lambda record: record.msg == "job 300" and wait_until(Path("go").exists, 120))
+    task_of(sqlite_app).enqueue_many({"n": n, "does": "hang" if n == 300 else ""} for n in range(600))
+    with running_worker(sqlite_app, concurrency=2):
+        try:
+            wait_until(lambda: sqlite_app.jobs.count(status="completed") == 599)
+        finally:
+            Path("go").touch()
+    assert sent_along and Counter(runs()) == Counter(range(600))
+
+
+def test_a_cancel_does_not_wait_for_the_jobs_log_records_to_be_handled(sqlite_app, sent_along, on_log):
+    handled = []
+
+    @sqlite_app.task(timeout="60s")
+    def work(n: int):
+        if n == 10:
+            for line in range(50):
+                logging.getLogger("shop").warning("line %d", line)
+            Path("logged").touch()
+            time.sleep(60)
+
+    def handle(record):
+        handled.append(record.msg)
+        if len(handled) == 1:
+            wait_until(Path("logged").exists)
+            sqlite_app.jobs.cancel(current_job().id)
+            wait_until(lambda: current_job().should_stop)
+
+    on_log(handle)
+    ids = work.enqueue_many({"n": n} for n in range(100))
+    sqlite_app.run_worker(drain=True, concurrency=1)
+    assert sent_along and handled == ["line 0"] and outcomes(sqlite_app, sqlite_app.jobs.get(ids[10])) == ["cancelled"]

@@ -20,22 +20,28 @@ class Channel:
 
     @property
     def has_message(self) -> bool:
-        return len(self._unread) >= self._end_of_first
+        return len(self._unread) >= self._end_of(0)
 
-    @property
-    def _end_of_first(self) -> int:
-        """At least, while its length has not arrived."""
-        has_length = len(self._unread) >= _LENGTH.size
-        return _LENGTH.size + (_LENGTH.unpack_from(self._unread)[0] if has_length else 0)
+    def _end_of(self, start: int) -> int:
+        """At least, while that message's length has not arrived."""
+        has_length = len(self._unread) >= start + _LENGTH.size
+        return start + _LENGTH.size + (_LENGTH.unpack_from(self._unread, start)[0] if has_length else 0)
 
     def send(self, message: bytes) -> None:
         self.socket.sendall(_LENGTH.pack(len(message)) + message)
 
-    def take_in(self) -> None:
-        """All that has arrived, without waiting."""
+    def take_in(self) -> bool:
+        """All that has arrived, without waiting. False if that is nothing."""
+        had = len(self._unread)
         with suppress(BlockingIOError):
             while arrived := self.socket.recv(_CHUNK, socket.MSG_DONTWAIT):
                 self._unread += arrived
+        return len(self._unread) > had
+
+    def peek(self, start: int) -> tuple[bytearray, int] | None:
+        """The message at that place among those taken in, and the place of the next."""
+        end = self._end_of(start)
+        return (self._unread[start + _LENGTH.size : end], end) if len(self._unread) >= end else None
 
     def receive(self) -> bytearray | None:
         """None if its patience ran out. Raises EOFError once the other end is closed."""
@@ -46,7 +52,7 @@ class Channel:
                 self._unread += arrived
         except BlockingIOError:
             return None
-        end = self._end_of_first
+        end = self._end_of(0)
         message = self._unread[_LENGTH.size : end]
         del self._unread[:end]
         return message

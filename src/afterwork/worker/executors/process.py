@@ -1,6 +1,7 @@
 """Runs sync tasks that have a timeout in a child process, because a thread cannot be stopped at any point."""
 
 import logging
+import math
 import select
 import time
 from collections.abc import Iterator
@@ -103,13 +104,28 @@ class Child:
         """Without one, they have been put back. Until then a kill might hit one of them instead."""
         if not ((self.followers.entries or self.followers.current) and (channel := self._channel)):
             return None
-        if not (ending := next(self._messages(self.followers.start_by, None), None)):
-            channel.take_in()
-            while channel.has_message and not ending:
-                ending = next(self._messages(0, None), None)
-        if not ending:
-            self.followers.put_back()
-        return ending
+        if self._ends_in_time(channel):
+            return next(self._messages(math.inf, None))
+        self.followers.put_back()
+        return None
+
+    def _ends_in_time(self, channel: Channel) -> bool:
+        """It only looks ahead, since a log handler may take long, and the job cannot be stopped meanwhile."""
+        place, is_over = 0, False
+        while True:
+            while found := channel.peek(place):
+                data, place = found
+                if self._is_answer(_decode_message(data)):
+                    return True
+            if is_over:
+                return False
+            left = self.followers.start_by - time.monotonic()
+            is_dead = bool(self._events.poll(max(0, left) * 1000)) and not channel.take_in()
+            is_over = is_dead or left <= 0
+
+    def _is_answer(self, message: object) -> bool:
+        """A TOO_LATE that no follower waits for is of jobs that have been put back."""
+        return isinstance(message, Ending) and (message != TOO_LATE or bool(self.followers.current))
 
     def _answer(self, job: RunningJob, seconds: float) -> Ending | None:
         return next(self._messages(time.monotonic() + seconds, job), None)
@@ -122,10 +138,8 @@ class Child:
             if (may_wait or self._is_readable(channel, left)) and (data := channel.receive()) is not None:
                 message = _decode_message(data)
                 if isinstance(message, Ending):
-                    if message != TOO_LATE:
-                        yield message
-                    elif self.followers.current:  # or it is of jobs that have been put back
-                        yield TOO_LATE
+                    if self._is_answer(message):
+                        yield TOO_LATE if message == TOO_LATE else message
                 elif (at := message.pop(LOGGED_AT)) and (writer := current.get(None)):
                     writer.logged_at = at
                     _handle(message)
