@@ -160,3 +160,11 @@ def test_a_cancel_does_not_wait_for_the_jobs_log_records_to_be_handled(sqlite_ap
     ids = work.enqueue_many({"n": n} for n in range(100))
     sqlite_app.run_worker(drain=True, concurrency=1)
     assert sent_along and handled == ["line 0"] and outcomes(sqlite_app, sqlite_app.jobs.get(ids[10])) == ["cancelled"]
+
+
+def test_jobs_whose_log_records_are_slow_to_handle_go_alone(sqlite_app, sent_along, on_log):
+    """Or the child would run far ahead of the thread that watches its timeouts."""
+    on_log(lambda _: time.sleep(0.02))
+    task_of(sqlite_app).enqueue_many({"n": n} for n in range(20))
+    sqlite_app.run_worker(drain=True, concurrency=1)
+    assert runs() == list(range(20)) and not sent_along

@@ -17,6 +17,7 @@ _MOST_BYTES = 4096  # of a payload
 _QUICK = 250  # microseconds
 # In seconds.
 _WINDOW = 0.01
+_SLOW_LOGS = 0.01  # of one job. While they are handled, nothing watches the jobs after it.
 _SHORTEST_TIMEOUT = 1.0  # a timeout may be noticed later by the window
 
 
@@ -29,6 +30,7 @@ class Followers:
         self.current: Entry | None = None  # the follower whose ending is awaited
         self.current_since = 0  # when the job before it ended
         self.start_by = 0.0
+        self.log_time = 0.0  # the seconds that handlers have taken since a job last ended
 
     def take(self, first: RunningJob) -> list[RunningJob]:
         """No more than this slot's share of those that wait."""
@@ -43,10 +45,11 @@ class Followers:
         if ending is TOO_LATE and self.current:
             self.entries.appendleft(self.current)
             self.put_back()
-        elif _is_quick(ending) and (job.definition.options.timeout or 0) >= _SHORTEST_TIMEOUT:
+        elif _is_quick(job, ending) and self.log_time < _SLOW_LOGS:
             self._quick_tasks.add(job.stored.task)
         else:
             self._quick_tasks.discard(job.stored.task)
+        self.log_time = 0.0
         self.current = self.entries.popleft() if self.entries else None
         self.current_since = ending.finished_at if self.current else 0
         return self.current and self.current[2]
@@ -61,5 +64,6 @@ class Followers:
         return record.task in self._quick_tasks and not record.key_id and len(record.payload) <= _MOST_BYTES
 
 
-def _is_quick(ending: Ending) -> bool:
-    return bool(ending.finished_at) and ending.finished_at - ending.started_at <= _QUICK
+def _is_quick(job: RunningJob, ending: Ending) -> bool:
+    may_wait = (job.definition.options.timeout or 0) >= _SHORTEST_TIMEOUT
+    return may_wait and bool(ending.finished_at) and ending.finished_at - ending.started_at <= _QUICK

@@ -140,15 +140,21 @@ class Child:
                 if isinstance(message, Ending):
                     if self._is_answer(message):
                         yield TOO_LATE if message == TOO_LATE else message
-                elif (at := message.pop(LOGGED_AT)) and (writer := current.get(None)):
-                    writer.logged_at = at
-                    _handle(message)
                 else:
-                    Context().run(_handle, message)
+                    self._pass_on(message)
             elif may_wait:
                 self._is_readable(channel, 0)
             if left <= 0:
                 return
+
+    def _pass_on(self, fields: dict[str, Any]) -> None:
+        began = time.monotonic()
+        if (at := fields.pop(LOGGED_AT)) and (writer := current.get(None)):
+            writer.logged_at = at
+            _handle(fields)
+        else:
+            Context().run(_handle, fields)
+        self.followers.log_time += time.monotonic() - began
 
     def _is_readable(self, channel: Channel, seconds: float) -> bool:
         """Raises EOFError if the child is dead, even while a process that it started holds the channel open."""
