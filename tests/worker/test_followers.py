@@ -3,14 +3,17 @@
 import logging
 import os
 import random
+import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from afterwork import current_job
-from afterwork.worker.executors import followers
+from afterwork.worker.executors import child, followers
+from afterwork.worker.state import WorkerState
 from samples.write import KEY
 from support import outcomes, running_worker, wait_until
 
@@ -168,3 +171,30 @@ def test_jobs_whose_log_records_are_slow_to_handle_go_alone(sqlite_app, sent_alo
     task_of(sqlite_app).enqueue_many({"n": n} for n in range(20))
     sqlite_app.run_worker(drain=True, concurrency=1)
     assert runs() == list(range(20)) and not sent_along
+
+
+def test_a_large_job_reaches_a_child_that_waits_to_send(sqlite_app, sent_along, monkeypatch):
+    """A thread fills the socket just before the child says that it is too late for the followers."""
+
+    def flood_first():
+        threading.Thread(target=logging.getLogger("shop").warning, args=["x" * 5_000_000]).start()
+        time.sleep(0.3)
+        return time.monotonic()
+
+    @sqlite_app.task(timeout="60s")
+    def work(n: int, text: str = ""):
+        time.sleep(0.05 * (n == 1))
+        return len(text)
+
+    def put_back_behind_a_large_job(self, entries):
+        entries = [(turn + 10**9, place, job) for turn, place, job in entries]
+        put_back(self, entries)
+
+    put_back = WorkerState.put_back
+    monkeypatch.setattr(WorkerState, "put_back", put_back_behind_a_large_job)
+    monkeypatch.setattr("afterwork.worker.leases._LONGEST_WAIT", 600)
+    monkeypatch.setattr(child, "time", SimpleNamespace(monotonic=flood_first))
+    work.enqueue_many([{"n": 0}, {"n": 1}, {"n": 2}, {"n": 3, "text": "x" * 900_000}])
+    with running_worker(sqlite_app, concurrency=1, shutdown_timeout="1s"):
+        wait_until(lambda: sqlite_app.jobs.count(status="completed") == 4)
+    assert sent_along

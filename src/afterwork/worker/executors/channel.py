@@ -1,5 +1,6 @@
 """Messages over a socket. One system call sends one, and one receives it, since each call may cost a thread switch."""
 
+import select
 import socket
 import struct
 from contextlib import suppress
@@ -29,6 +30,19 @@ class Channel:
 
     def send(self, message: bytes) -> None:
         self.socket.sendall(_LENGTH.pack(len(message)) + message)
+
+    def send_taking_in(self, message: bytes) -> None:
+        """For when the other end may read nothing until it has been able to send."""
+        rest = memoryview(_LENGTH.pack(len(message)) + message)
+        while True:
+            with suppress(BlockingIOError):
+                rest = rest[self.socket.send(rest, socket.MSG_DONTWAIT) :]
+            if not rest:
+                return
+            events = select.poll()
+            events.register(self.socket, select.POLLIN | select.POLLOUT)
+            events.poll()
+            self.take_in()
 
     def take_in(self) -> bool:
         """All that has arrived, without waiting. False if that is nothing."""

@@ -49,7 +49,7 @@ class Child:
                     self._kill()
                     return stopped(job) if job.stop_reason else postponed("process")
                 self._is_ready = False  # a job that never reached the child has not failed
-                channel.send(_order([job, *self.followers.take(job)], self.followers.start_by))
+                channel.send_taking_in(_order([job, *self.followers.take(job)], self.followers.start_by))
                 self._is_ready = True
             if ending := self._answer_before_followers() or self._answer(job, job.definition.options.timeout or 0):
                 return ending
