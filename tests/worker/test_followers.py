@@ -198,3 +198,19 @@ def test_a_large_job_reaches_a_child_that_waits_to_send(sqlite_app, sent_along, 
     with running_worker(sqlite_app, concurrency=1, shutdown_timeout="1s"):
         wait_until(lambda: sqlite_app.jobs.count(status="completed") == 4)
     assert sent_along
+
+
+def test_only_jobs_of_quick_timed_tasks_follow(sqlite_app, sent_along):
+    def note(n: int):
+        with open("runs", "a") as file:
+            file.write(f"{n}\n")
+
+    async def note_on_loop(n: int):
+        note(n)
+
+    timed = sqlite_app.task(name="timed", timeout="60s")(note)
+    others = sqlite_app.task(name="plain")(note), sqlite_app.task(name="async", timeout="60s")(note_on_loop)
+    for n in range(100):
+        (timed if n % 5 else others[n % 2]).enqueue(n=n)
+    sqlite_app.run_worker(drain=True, concurrency=1)
+    assert Counter(runs()) == Counter(range(100)) and sent_along and all(n % 5 for n in sent_along)
