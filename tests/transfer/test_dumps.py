@@ -238,12 +238,17 @@ def test_a_hexadecimal_value_is_read_whatever_stands_above_it(sqlite_app):
         ({"value": {"message": "job timed out"}}, "job timed out", ""),
         ({"value": "declined"}, "declined", ""),
         ({"code": 402}, None, ""),
+        ({"name": "CastError", "message": "no id", "value": "abc", "stack": "at cast"}, "CastError: no id", "at cast"),
+        ({"name": "AggregateError", "message": "", "stack": "AggregateError\n    at net"}, "AggregateError", "at net"),
+        ({"message": ["no email", "no age"], "stack": ["at a", "at b"]}, "no email, no age", "at a\nat b"),
+        ({"name": "Ada"}, None, ""),
     ],
 )
 def test_an_error_that_pg_boss_keeps_as_the_output_is_the_jobs_error(sqlite_app, output, error, traceback):
     row = {"name": "pay", "completed_on": "2025-01-02", "output": output}
-    rows = [row | {"id": state, "state": state} for state in ("failed", "completed")]
+    rows = [row | {"id": state, "state": state} for state in ("failed", "completed", "cancelled")]
     load(sqlite_app, "\n".join(map(json.dumps, rows)), "in.jsonl")
+    assert [job.error for job in sqlite_app.jobs.find(status="cancelled")] == [None]
     [failed], [completed] = (sqlite_app.jobs.list(status=status) for status in ("failed", "completed"))
     assert (failed.error, failed.result, completed.error, completed.result) == (error, output, None, output)
     assert (failed.attempts[0].traceback or "").endswith(traceback)

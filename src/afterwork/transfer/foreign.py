@@ -249,21 +249,27 @@ def _payload(named: Any, positional: Any) -> dict[str, Any]:
 def _add_error(record: Record, result: Any, error: object, trace: object) -> None:
     [attempt] = record.attempts
     if record.status != "completed" and not error and isinstance(result, dict):
-        error, stack = _error_in(result)
+        error, stack = _error_in(result, record.status)
         trace = trace or stack
     attempt.error, attempt.traceback = _error_and_trace(error, trace)
     attempt.outcome = "failed" if record.status == "dead" else record.status
 
 
-def _error_in(result: dict[str, Any]) -> tuple[object, object]:
+def _error_in(result: dict[str, Any], status: str) -> tuple[object, object]:
     """The error and the trace, where Celery or pg-boss has stored them in place of a result."""
     if "exc_type" in result:
-        message = result.get("exc_message")
-        return f"{result['exc_type']}: {', '.join(map(str, message)) if isinstance(message, list) else message}", None
-    thrown = result.get("value", result)
-    if isinstance(thrown, dict) and (message := thrown.get("message")):
-        return f"{thrown['name']}: {message}" if thrown.get("name") else message, thrown.get("stack")
+        return f"{result['exc_type']}: {_as_text(result.get('exc_message'), ', ')}", None
+    if status == "cancelled":
+        return None, None
+    thrown = result["value"] if result.keys() == {"value"} else result  # an error may have a `value` of its own
+    if isinstance(thrown, dict) and (thrown.get("message") or thrown.get("stack")):
+        name, message, stack = (thrown.get(part) for part in ("name", "message", "stack"))
+        return ": ".join(_as_text(part, ", ") for part in (name, message) if part), stack and _as_text(stack, "\n")
     return thrown if isinstance(thrown, str) else None, None
+
+
+def _as_text(value: object, separator: str) -> str:
+    return separator.join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _error_and_trace(error: object, trace: object) -> tuple[str | None, str | None]:
