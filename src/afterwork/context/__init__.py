@@ -22,6 +22,7 @@ class Context:
         self.policies = Policies(settings.default_policy, settings.queue_policies)
         self.archival = settings.archival
         self.keyring = Keyring(settings.keys)
+        self.encrypted_tasks: set[str] = set()  # with their aliases
         self.connect(settings)
 
     def connect(self, settings: Settings) -> None:

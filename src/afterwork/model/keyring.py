@@ -62,6 +62,10 @@ class Keyring:
             return to_job(self.decrypt(record), archived, encrypted=True)
         return to_job(record, archived)
 
+    def opened(self, record: Record) -> Record:
+        """The record in the clear, or as it is if its key is not here."""
+        return self.decrypt(record) if record.key_id in self._ciphers else record
+
     def encrypt(self, record: Record) -> Record:
         key_id = self.current
         cipher = self._ciphers[key_id]

@@ -30,6 +30,7 @@ LEFT_BECAUSE = {
     "files": "file(s) still to be deleted from a tier",
     "no_task": "from another system, with no task of that name here",
     "arguments": "from another system, whose arguments are cut short or do not fit the task",
+    "key": "from another system, and encrypted with a key that is not set",
     "erased_before": "erased here before",
 }
 

@@ -30,11 +30,14 @@ class Imported:
         task = self._tasks.get(record.task)
         if task is None and record.task not in self._known_to_workers:
             return "no_task"
+        stored, record = record, self._context.keyring.opened(record)
+        if record.key_id:
+            return "key"
         if is_partly_unread(record) or _may_be_cut(record):
             return "arguments"
         named = msgspec.json.decode(record.payload)
         if task is None:  # only its signature could name the arguments that were given by position
-            return "no_task" if "args" in named else record
+            return "no_task" if "args" in named else stored
         calls: list[tuple[list[Any], dict[str, Any]]] = [([], named)]
         if isinstance(positional := named.get("args"), list):
             rest = {name: value for name, value in named.items() if name != "args"}
@@ -47,7 +50,7 @@ class Imported:
             except (InvalidInput, msgspec.ValidationError):
                 continue
             fitted = replace(record, payload=msgspec.Raw(payload)) if args else record
-            return self._context.keyring.encrypt(fitted) if task.options.encrypt else fitted
+            return self._context.keyring.encrypt(fitted) if task.options.encrypt or stored.key_id else fitted
         return "arguments"
 
 

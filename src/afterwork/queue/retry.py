@@ -38,6 +38,7 @@ _WHY_NOT = {
     "unique_key": "has a unique key that an unfinished job holds",
     "no_task": "came from another system, and no task here has its name or alias (a command needs --app to see them)",
     "arguments": "came from another system, and its arguments are cut short or do not fit the task",
+    "key": "came from another system, and its arguments are encrypted with a key that is not set",
 }
 Tasks = Iterable[Task[..., Any]]
 

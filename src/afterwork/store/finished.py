@@ -15,6 +15,7 @@ from afterwork.store.transaction import Tx
 
 Row = tuple[Any, ...]
 COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "literal", "record")
+TASK = COLUMNS.index("task")
 
 
 def add(tx: Tx, records: Iterable[Record]) -> None:

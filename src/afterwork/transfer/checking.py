@@ -69,6 +69,7 @@ class Checked(NamedTuple):
     unparsed: int
     undated: list[tuple[str, str]]  # the id and the old id of each job whose row does not say when it was made
     undated_queues: set[str]
+    tasks_in_the_clear: set[str]
 
 
 class _Parsed(NamedTuple):
@@ -90,7 +91,7 @@ class Checker:
         lines = [row[-1] for row in rows]
         if any(map(b"".join([record.payload for record in records]).__contains__, _UNREAD_HINTS)):
             doubtful = (record for record, line in zip(records, lines, strict=True) if may_be_unread(line))
-            unparsed = sum(map(is_partly_unread, doubtful))
+            unparsed = sum(is_partly_unread(record) for record in doubtful if not record.key_id)
         is_dated = chunk.is_export or "created_at" in chunk.rows.mapping
         alias = alias_in_export if chunk.is_export else alias_of
         aliases = [alias(record) if is_dated else None for record in records]
@@ -103,6 +104,7 @@ class Checker:
             unparsed,
             [(record.id, old_id(record)) for record in undated],
             {record.queue for record in undated},
+            {record.task for record in records if not (record.key_id or record.redacted)},
         )
 
     def _parse_or_name(self, chunk: Chunk) -> _Parsed:

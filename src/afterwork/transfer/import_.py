@@ -11,7 +11,7 @@ from typing import Any
 from afterwork.archive.context import ArchiveContext
 from afterwork.archive.format.segment import Stamp, reseal_all, store_locally
 from afterwork.archive.query.search import BATCH_JOBS
-from afterwork.model.errors import InvalidInput, UnsupportedFormat
+from afterwork.model.errors import InvalidInput, MissingKey, UnsupportedFormat
 from afterwork.model.ids import TAIL
 from afterwork.model.instants import DateOrder
 from afterwork.model.record import decode_record
@@ -24,6 +24,7 @@ from afterwork.store.transaction import Tx
 from afterwork.transfer import earlier, helpers
 from afterwork.transfer.checking import Batch, Checker, Repeats
 from afterwork.transfer.columns import Columns
+from afterwork.transfer.encrypting import encrypted_rows, require_key
 from afterwork.transfer.files import read_parts
 from afterwork.transfer.foreign import ForeignParser
 from afterwork.transfer.helpers import Helpers
@@ -59,7 +60,7 @@ class Import:
         with Spool[Batch](Batch) as checked, Spool[list[tuple[str, str]]](list[tuple[str, str]]) as undated:
             try:
                 total = self._check(checked, undated, result)
-            except (InvalidInput, UnsupportedFormat) as error:
+            except (InvalidInput, MissingKey, UnsupportedFormat) as error:
                 raise type(error)(f"Nothing was imported from {self._path.name}: {error}") from None
             found = self._find_earlier(chain.from_iterable(undated))
             for batch in _joined(checked):
@@ -80,6 +81,7 @@ class Import:
         is_large = os.path.isfile(self._path) and self._path.stat().st_size >= _WORTH_HELPERS
         with Helpers(self._checker, helpers.available() if is_large else 0) as check:
             for one in chain.from_iterable(check.map(read_parts(self._path, self._columns))):
+                require_key(self._context, one.tasks_in_the_clear)
                 checked.add_packed(one.batch)
                 undated.add(one.undated)
                 repeats.extend(one.repeats)
@@ -107,6 +109,7 @@ class Import:
         admitted.counts["new"] += len(rows) - len(doubtful)
         if dry_run or (len(doubtful) == len(rows) and not admitted.records):
             return admitted
+        rows = encrypted_rows(self._context, rows)
         new = [(rows[at], stamp) for at, stamp in enumerate(stamps) if at not in doubtful]
         stamp_of = {job_id: stamps[at] for at, job_id in admitted.stored_as.items()}
         # What the ledger covers stays covered.

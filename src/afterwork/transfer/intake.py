@@ -17,6 +17,7 @@ from afterwork.archive.query.get import Hit, get_jobs
 from afterwork.model.errors import DatabaseBusy
 from afterwork.model.ids import TAIL, is_on_a_second, retimed
 from afterwork.model.instants import SECOND
+from afterwork.model.keyring import Keyring
 from afterwork.model.matching import SOURCE_TAG, is_imported, is_kept_as_text
 from afterwork.model.namesakes import MILLISECOND, is_numbered, is_same_instant, is_surely, is_surely_not, times_of
 from afterwork.model.record import MAX_ATTEMPTS, Record, encode_record
@@ -24,6 +25,7 @@ from afterwork.model.reprs import misread
 from afterwork.store import guards, lookup, meta, presence
 from afterwork.store.transaction import Tx
 from afterwork.transfer import cells
+from afterwork.transfer.encrypting import encrypted_if_due
 from afterwork.transfer.joining import corrected, merged
 
 Verdict = Literal["new", "updated", "present", "erased", "maybe present", "maybe erased"]
@@ -51,7 +53,7 @@ class Admitted:
 class Intake:
     def __init__(self, context: ArchiveContext, *, dry_run: bool, corrects: bool = False) -> None:
         """With `corrects`, other contents for the same run are a correction, since their row is about to go."""
-        self._context = context
+        self._context, self._keyring = context, context.keyring
         self._dry_run = dry_run
         self._corrects = corrects
         self._source_queues = {source.queue for source in context.settings.sources.values()}
@@ -99,15 +101,17 @@ class Intake:
             elif _is_foreign(record):
                 verdict, stored = self._judge(record, places, here, guard, is_twin=at in twins)
             else:
-                verdict = _judge_export(record, here, guard)
+                verdict = _judge_export(record, here, guard, self._keyring)
             if verdict == "new" and (record.id in here or record.id in erased.ids):
-                stored = replace(record, id=places[-1] if places[-2] in here else places[-2])
+                # Ciphertext is bound to its id.
+                stored = replace(self._keyring.decrypt(record), id=places[-1] if places[-2] in here else places[-2])
             elif verdict == "maybe present" and at in taken:
                 verdict = "present"
             admitted.counts[_COUNTED_AS.get(verdict, verdict)] += 1
             if verdict in _COUNTED_AS:
                 admitted.unproved.add(at)
             elif verdict in ("new", "updated"):
+                stored = encrypted_if_due(self._context, stored, record, here.get(stored.id))
                 here[stored.id] = changed[stored.id] = stored
                 admitted.stored_as[at] = stored.id
         admitted.records = [*changed.values()]
@@ -134,6 +138,10 @@ class Intake:
             return old.id not in (new.id, alias_of(new)) or _is_same_job(old, new)
 
         found = [here[one] for one in places if one in here and is_its_own(here[one])]
+        if any(old.key_id and old.payload == new.payload and _has_run(old, new) for old in found):
+            return "present", new  # the very same ciphertext, which needs no key to compare
+        found = [old if old.revivals else self._keyring.decrypt(old) for old in found]
+        new = self._keyring.decrypt(new) if any(not old.redacted for old in found) else new
         for old in (one for one in found if _has_run(one, new)):
             if old.redacted:
                 return "present" if is_surely(new, times_of(old)) else "maybe present", new
@@ -179,11 +187,12 @@ class _Erased:
         return None if is_dated and all(one and is_surely_not(new, one) for one in gone.values()) else "maybe erased"
 
 
-def _judge_export(new: Record, here: Here, guard: Callable[[], Guard]) -> Verdict:
+def _judge_export(new: Record, here: Here, guard: Callable[[], Guard], keyring: Keyring) -> Verdict:
     if (old := here.get(new.id)) is None:
         return "new"
     before, now = ([(one.started_at, one.outcome) for one in record.attempts] for record in (old, new))
-    goes_on = new.revivals > old.revivals and now[: len(before)] == before and _has_same_payload(old, new)
+    goes_on = new.revivals > old.revivals and now[: len(before)] == before
+    goes_on = goes_on and _has_same_payload(keyring.opened(old), keyring.opened(new))
     return "updated" if goes_on and old.finished_at and not guard().holds_as_finished(old) else "present"
 
 

@@ -49,6 +49,7 @@ class Parts:
         if task.options.cron is not None:
             self.scheduler.declare(task)
         self.runnable.update(dict.fromkeys(names, task))
+        self.context.encrypted_tasks.update(names if task.options.encrypt else ())
         self.version += 1
 
     def runnable_now(self) -> Mapping[str, Task[..., Any]]:

@@ -27,6 +27,7 @@ from afterwork.store.foreign.table import HOUR, Row
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 from afterwork.transfer import earlier, helpers
+from afterwork.transfer.encrypting import encrypted_rows, require_key
 from afterwork.transfer.helpers import Helpers
 from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake
 from afterwork.transfer.sources.backlog import Backlog, Listed
@@ -130,6 +131,7 @@ class Take:
         self._first_refusal = self._first_refusal or "".join(refused[:1])
         if not jobs:
             return
+        require_key(self._context, map(itemgetter(finished.TASK), jobs))
         rows = [*map(read.__getitem__, places)]
         listed = [*map(by_key.__getitem__, map(reader.table.key_of(), rows))]
         # Sealed before the lock is taken, since nearly every batch is all new.
@@ -203,7 +205,7 @@ class Take:
         context, sealed = self._context, []
         groups: dict[tuple[str, str, int], list[Row]] = {}
         month_end = None
-        for job in sorted(jobs, key=itemgetter(2)):
+        for job in sorted(encrypted_rows(context, jobs), key=itemgetter(2)):
             ended, queue, status = job[2:5]
             if month_end is None or ended >= month_end:
                 month_end = next_month(ended)

@@ -1,0 +1,28 @@
+"""Encrypts the history that arrives for a task with `encrypt=True`."""
+
+from collections.abc import Iterable
+
+from afterwork.context import Context
+from afterwork.model.errors import MissingKey
+from afterwork.model.record import Record, decode_record
+from afterwork.store import finished
+
+
+def require_key(context: Context, tasks: Iterable[str]) -> None:
+    """For the tasks of jobs that arrive in the clear."""
+    if context.encrypted_tasks and not context.keyring.ids and (names := context.encrypted_tasks.intersection(tasks)):
+        raise MissingKey(f"The jobs of {min(names)} are encrypted here, which needs a key; set AFTERWORK_KEYS.")
+
+
+def encrypted_if_due(context: Context, record: Record, *forms: Record | None) -> Record:
+    """It is also due if any other form of the job was encrypted."""
+    is_due = record.task in context.encrypted_tasks or any(form and form.key_id for form in forms)
+    return context.keyring.encrypt(record) if is_due and not (record.key_id or record.redacted) else record
+
+
+def encrypted_rows(context: Context, rows: list[finished.Row]) -> list[finished.Row]:
+    def encrypted(row: finished.Row) -> finished.Row:
+        return finished.to_rows([encrypted_if_due(context, decode_record(row[-1]))])[0]
+
+    tasks = context.encrypted_tasks
+    return [encrypted(row) if row[finished.TASK] in tasks else row for row in rows] if tasks else rows
