@@ -252,3 +252,15 @@ def test_an_error_that_pg_boss_keeps_as_the_output_is_the_jobs_error(sqlite_app,
     [failed], [completed] = (sqlite_app.jobs.list(status=status) for status in ("failed", "completed"))
     assert (failed.error, failed.result, completed.error, completed.result) == (error, output, None, output)
     assert (failed.attempts[0].traceback or "").endswith(traceback)
+
+
+def test_a_later_export_adds_the_run_that_gave_a_jobs_arguments_their_names(sqlite_app, make_app):
+    sqlite_app.task(name="pay")(lambda n: n)
+    row = {"id": 1, "task": "pay", "status": "failed", "finished_at": "2025-01-02 03:04:05.678901", "args": [7]}
+    load(sqlite_app, json.dumps(row), "in.jsonl")
+    sqlite_app.jobs.export("first.jsonl")
+    sqlite_app.jobs.retry_matching(task="pay"), sqlite_app.run_worker(drain=True)
+    sqlite_app.jobs.export("second.jsonl")
+    other = make_app("sqlite:///other.db")
+    assert (other.jobs.import_file("first.jsonl").imported, other.jobs.import_file("second.jsonl").updated) == (1, 1)
+    assert [(job.payload, job.result) for job in other.jobs.find()] == [({"n": 7}, 7)]

@@ -49,6 +49,8 @@ class Imported:
                 task.arguments.decode(payload)
             except (InvalidInput, msgspec.ValidationError):
                 continue
+            if stored.key_id and not args:
+                return stored
             fitted = replace(record, payload=msgspec.Raw(payload)) if args else record
             return self._context.keyring.encrypt(fitted) if task.options.encrypt or stored.key_id else fitted
         return "arguments"

@@ -3,10 +3,9 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -14,19 +13,26 @@ from afterwork.archive.context import ArchiveContext
 from afterwork.archive.deletion import removal
 from afterwork.archive.deletion.guard import Guard
 from afterwork.archive.query.get import Hit, get_jobs
-from afterwork.model.errors import DatabaseBusy
+from afterwork.model.errors import DatabaseBusy, MissingKey
 from afterwork.model.ids import TAIL, is_on_a_second, retimed
 from afterwork.model.instants import SECOND
 from afterwork.model.keyring import Keyring
-from afterwork.model.matching import SOURCE_TAG, is_imported, is_kept_as_text
-from afterwork.model.namesakes import MILLISECOND, is_numbered, is_same_instant, is_surely, is_surely_not, times_of
+from afterwork.model.matching import SOURCE_TAG, is_imported
+from afterwork.model.namesakes import MILLISECOND, is_numbered, is_surely, is_surely_not, times_of
 from afterwork.model.record import MAX_ATTEMPTS, Record, encode_record
-from afterwork.model.reprs import misread
 from afterwork.store import guards, lookup, meta, presence
 from afterwork.store.transaction import Tx
-from afterwork.transfer import cells
+from afterwork.transfer.comparing import (
+    continues,
+    has_run,
+    has_same_payload,
+    is_other_work,
+    is_same_call,
+    is_same_job,
+    says_all_of,
+)
 from afterwork.transfer.encrypting import encrypted_if_due
-from afterwork.transfer.joining import corrected, merged
+from afterwork.transfer.joining import corrected, merged, superseded
 
 Verdict = Literal["new", "updated", "present", "erased", "maybe present", "maybe erased"]
 # By the tail of its id, the id under which an earlier run of a job may be here.
@@ -84,7 +90,7 @@ class Intake:
         admitted = Admitted()
         if not arrivals:
             return admitted
-        places_of = {at: _places(record, earlier) for at, record in arrivals.items()}
+        places_of = {at: _places(self._keyring.opened(record), earlier) for at, record in arrivals.items()}
         ids = sorted({one for places in places_of.values() for one in places})
         hits = get_jobs(self._context, ids)
         # Read second, so that a job erased meanwhile is in at least one of the two.
@@ -96,7 +102,7 @@ class Intake:
             verdict = erased.verdict(record, places)
             if verdict or (at in taken and here.keys().isdisjoint(places)):
                 verdict = verdict if verdict and at not in taken else "erased"
-            elif at in taken and not any(_has_run(here[one], record) for one in places if one in here):
+            elif at in taken and not any(has_run(here[one], record) for one in places if one in here):
                 verdict = "present"  # and no new run, though it may read so under other settings
             elif _is_foreign(record):
                 verdict, stored = self._judge(record, places, here, guard, is_twin=at in twins)
@@ -104,7 +110,7 @@ class Intake:
                 verdict = _judge_export(record, here, guard, self._keyring)
             if verdict == "new" and (record.id in here or record.id in erased.ids):
                 # Ciphertext is bound to its id.
-                stored = replace(self._keyring.decrypt(record), id=places[-1] if places[-2] in here else places[-2])
+                stored = replace(self._in_the_clear(record), id=places[-1] if places[-2] in here else places[-2])
             elif verdict == "maybe present" and at in taken:
                 verdict = "present"
             admitted.counts[_COUNTED_AS.get(verdict, verdict)] += 1
@@ -135,24 +141,37 @@ class Intake:
                 return True
             if self._are_of_two_sources(old, new, is_twin):
                 return False
-            return old.id not in (new.id, alias_of(new)) or _is_same_job(old, new)
+            return old.id not in (new.id, alias_of(new)) or is_same_job(old, new)
 
         found = [here[one] for one in places if one in here and is_its_own(here[one])]
-        if any(old.key_id and old.payload == new.payload and _has_run(old, new) for old in found):
-            return "present", new  # the very same ciphertext, which needs no key to compare
-        found = [old if old.revivals else self._keyring.decrypt(old) for old in found]
-        new = self._keyring.decrypt(new) if any(not old.redacted for old in found) else new
-        for old in (one for one in found if _has_run(one, new)):
+        new = self._keyring.opened(new)
+        for old in found if new.key_id else ():  # without the key, its times may be enough
+            if old.id == new.id and (old.payload == new.payload or is_surely(new, times_of(old))):
+                if has_run(old, new):
+                    return "present", new
+                if continues(old, new) and may_change(old):
+                    return "updated", superseded(old, new)
+        found = [old if old.revivals else self._in_the_clear(old) for old in found]
+        new = self._in_the_clear(new) if any(not old.redacted for old in found) else new
+        for old in (one for one in found if has_run(one, new)):
             if old.redacted:
                 return "present" if is_surely(new, times_of(old)) else "maybe present", new
-            if _says_all_of(old, new) if self._corrects else not _is_other_work(old, new):
+            if says_all_of(old, new) if self._corrects else not is_other_work(old, new):
                 return "present", new
-            if _is_same_call(old, new) and may_change(old):
+            if is_same_call(old, new) and may_change(old):
                 return "updated", corrected(old, new)
-        for old in (one for one in found if not _has_run(one, new)):
-            if _is_same_call(old, new) and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS and may_change(old):
+        for old in (one for one in found if not has_run(one, new)):
+            if is_same_call(old, new) and len(old.attempts) + len(new.attempts) <= MAX_ATTEMPTS and may_change(old):
                 return "updated", merged(old, new)
         return "present" if places[-1] in here else "new", new
+
+    def _in_the_clear(self, record: Record) -> Record:
+        try:
+            return self._keyring.decrypt(record)
+        except MissingKey as error:
+            raise MissingKey(
+                f"{error} Another job has its id, and may be the same. Set the key and run this again for the rest."
+            ) from None
 
     def _are_of_two_sources(self, old: Record, new: Record, is_twin: bool) -> bool:
         """Each has its own job 7, unless the very moment of its creation shows that both read one table."""
@@ -190,10 +209,13 @@ class _Erased:
 def _judge_export(new: Record, here: Here, guard: Callable[[], Guard], keyring: Keyring) -> Verdict:
     if (old := here.get(new.id)) is None:
         return "new"
-    before, now = ([(one.started_at, one.outcome) for one in record.attempts] for record in (old, new))
-    goes_on = new.revivals > old.revivals and now[: len(before)] == before
-    goes_on = goes_on and _has_same_payload(keyring.opened(old), keyring.opened(new))
-    return "updated" if goes_on and old.finished_at and not guard().holds_as_finished(old) else "present"
+    if not (new.revivals > old.revivals and continues(old, new) and old.finished_at) or guard().holds_as_finished(old):
+        return "present"
+    if has_same_payload(keyring.opened(old), keyring.opened(new)):
+        return "updated"
+    # Its first run in Afterwork may have named its arguments, or encrypted them.
+    is_fitted = _is_foreign(old) and is_surely(old, times_of(new)) and not (old.redacted or new.redacted)
+    return "updated" if is_fitted and guard().objection(old) != "hold" else "present"
 
 
 def _is_foreign(record: Record) -> bool:
@@ -234,65 +256,3 @@ def _set_apart(job_id: str, at: int, seed: bytes) -> str:
     """Anywhere in that hour, but on no whole second, as the others are."""
     mark = zlib.crc32(seed) % (_HOUR // MILLISECOND) | 1
     return retimed(job_id, max(at, 0) // _HOUR * _HOUR + mark * MILLISECOND)
-
-
-def _has_run(old: Record, new: Record) -> bool:
-    return any(is_same_instant(attempt.finished_at, new.finished_at) for attempt in old.attempts)
-
-
-def _is_same_job(old: Record, new: Record) -> bool:
-    """Two databases may each have a job 7 of one task, made within the same second."""
-    if not (old.attempts and new.attempts):
-        return False
-    first, other = old.attempts[0], new.attempts[0]
-    undated = old.created_at == first.finished_at or new.created_at == other.finished_at
-    return (
-        undated
-        or is_same_instant(old.created_at, new.created_at)
-        or is_same_instant(first.started_at, other.started_at)
-    )
-
-
-def _is_other_work(old: Record, new: Record) -> bool:
-    """Of two that finished together. A file may lack the arguments, and a run here may have named them."""
-    return (
-        is_numbered(new)
-        and not (old.revivals or is_surely(new, times_of(old)) or _is_same_call(old, new))
-        and all(len(one.payload) > len(b"{}") and not is_kept_as_text(one) for one in (old, new))
-    )
-
-
-def _says_all_of(old: Record, new: Record) -> bool:
-    if not is_same_instant(old.finished_at, new.finished_at):
-        return not _is_other_work(old, new)  # it has run since
-    kept, last = old.attempts[-1], new.attempts[-1]
-    return (
-        (old.status, old.result, kept.error, kept.traceback) == (new.status, new.result, last.error, last.traceback)
-        and _has_same_payload(old, new)
-        and {*old.tags} >= {*new.tags}
-        and {line.message for line in kept.logs} >= {line.message for line in last.logs}
-    )
-
-
-def _is_same_call(old: Record, new: Record) -> bool:
-    """An earlier import may have taken the backslashes in Celery's arguments for escapes."""
-    if _has_same_payload(old, new):
-        return True
-    with suppress(*cells.NOT_JSON):
-        return b"\\\\" in bytes(new.payload) and _may_be_misread(cells.decode(old.payload), cells.decode(new.payload))
-    return False
-
-
-def _may_be_misread(old: Any, new: Any) -> bool:
-    if type(old) is type(new) is dict:
-        return _may_be_misread([*map(list, old.items())], [*map(list, new.items())])
-    if type(old) is type(new) is list:
-        return len(old) == len(new) and all(map(_may_be_misread, old, new))
-    return bool(old == new or (type(new) is str and old == misread(new)))
-
-
-def _has_same_payload(old: Record, new: Record) -> bool:
-    """In whatever order its keys are."""
-    with suppress(*cells.NOT_JSON):
-        return old.payload == new.payload or bool(cells.decode(old.payload) == cells.decode(new.payload))
-    return False

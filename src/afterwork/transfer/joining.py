@@ -27,6 +27,11 @@ def merged(old: Record, new: Record) -> Record:
     return _joined(old, new, replace(second, attempts=numbered))
 
 
+def superseded(old: Record, new: Record) -> Record:
+    """Where the later account holds all of the earlier."""
+    return _joined(old, new, new)
+
+
 def _joined(old: Record, new: Record, latest: Record) -> Record:
     """It keeps the id, queue and tags by which holds and policies know it."""
     tags, created = tuple(dict.fromkeys((*old.tags, *new.tags))), min(old.created_at, new.created_at)

@@ -7,6 +7,7 @@ import pytest
 from source_tables import OldQueue, at, numbers, take
 
 from afterwork import MissingKey
+from afterwork.model.keyring import new_key
 from afterwork.store.foreign.table import ForeignTable
 from samples.write import KEY
 
@@ -135,3 +136,41 @@ def test_an_erased_one_does_not_come_back(encrypting, redact):
     stored(app)
     app.jobs.erase(where={"iban": "secret"}, redact=redact)
     assert load(app).imported == app.jobs.import_file("out.jsonl").imported == app.jobs.count(where={"n": 1}) == 0
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"created_at": at(0.75), "finished_at": at(2.5)}, {"finished_at": at(9000)}],
+    ids=["a namesake", "a run with other arguments"],
+)
+def test_a_job_under_another_id_is_known_in_an_export(encrypting, other):
+    here, there, other = encrypting(), encrypting(), other | {"payload": {"n": 2}}
+    load(here), load(here, other), load(there, other), stored(there)
+    assert (here.jobs.import_file("out.jsonl").already_present, numbers(here)) == (1, [1, 2])
+
+
+def test_later_exports_are_imported_without_the_key(encrypting):
+    app, locked = encrypting("sqlite:///jobs.db"), encrypting(keys="")
+
+    def pass_on(name):
+        stored(app, name)
+        result = locked.jobs.import_file(name)
+        return result.imported, result.updated, result.already_present
+
+    load(app)
+    assert pass_on("first.jsonl") == (1, 0, 0)
+    load(app, {"finished_at": at(9000)})
+    assert pass_on("joined.jsonl") == (0, 1, 0)
+    app = encrypting("sqlite:///jobs.db", keys=f"{new_key('later')},{KEY}")
+    assert app.archive.rekey() == 1 and pass_on("rotated.jsonl") == (0, 0, 1)
+    app.jobs.retry_matching(task="pay"), app.run_worker(drain=True)
+    assert pass_on("retried.jsonl") == (0, 1, 0)
+    assert [(job.status, len(job.attempts)) for job in locked.jobs.find()] == [("completed", 3)]
+
+
+def test_an_export_that_only_the_key_can_tell_from_a_job_here_says_so(encrypting):
+    load(encrypting("sqlite:///jobs.db"))
+    load(there := encrypting(), {"finished_at": at(9000), "payload": {"n": 2}}), stored(there)
+    with pytest.raises(MissingKey, match="run this again"):
+        encrypting("sqlite:///jobs.db", keys="").jobs.import_file("out.jsonl")
+    assert encrypting("sqlite:///jobs.db").jobs.import_file("out.jsonl").imported == 1
