@@ -15,7 +15,7 @@ from afterwork.store.transaction import Tx
 
 Row = tuple[Any, ...]
 COLUMNS = ("id", "created_at", "finished_at", "queue", "status", "task", "key_id", "literal", "record")
-TASK = COLUMNS.index("task")
+TASK, KEY_ID = COLUMNS.index("task"), COLUMNS.index("key_id")
 
 
 def add(tx: Tx, records: Iterable[Record]) -> None:

@@ -20,9 +20,7 @@ def encrypted_if_due(context: Context, record: Record, *forms: Record | None) ->
     return context.keyring.encrypt(record) if is_due and not (record.key_id or record.redacted) else record
 
 
-def encrypted_rows(context: Context, rows: list[finished.Row]) -> list[finished.Row]:
-    def encrypted(row: finished.Row) -> finished.Row:
-        return finished.to_rows([encrypted_if_due(context, decode_record(row[-1]))])[0]
-
-    tasks = context.encrypted_tasks
-    return [encrypted(row) if row[finished.TASK] in tasks else row for row in rows] if tasks else rows
+def encrypted_row(context: Context, row: finished.Row) -> finished.Row:
+    if row[finished.TASK] not in context.encrypted_tasks or row[finished.KEY_ID]:
+        return row
+    return finished.to_rows([encrypted_if_due(context, decode_record(row[-1]))])[0]

@@ -24,7 +24,7 @@ from afterwork.store.transaction import Tx
 from afterwork.transfer import earlier, helpers
 from afterwork.transfer.checking import Batch, Checker, Repeats
 from afterwork.transfer.columns import Columns
-from afterwork.transfer.encrypting import encrypted_rows, require_key
+from afterwork.transfer.encrypting import encrypted_row, require_key
 from afterwork.transfer.files import read_parts
 from afterwork.transfer.foreign import ForeignParser
 from afterwork.transfer.helpers import Helpers
@@ -109,8 +109,7 @@ class Import:
         admitted.counts["new"] += len(rows) - len(doubtful)
         if dry_run or (len(doubtful) == len(rows) and not admitted.records):
             return admitted
-        rows = encrypted_rows(self._context, rows)
-        new = [(rows[at], stamp) for at, stamp in enumerate(stamps) if at not in doubtful]
+        new = [(encrypted_row(self._context, rows[at]), stamp) for at, stamp in enumerate(stamps) if at not in doubtful]
         stamp_of = {job_id: stamps[at] for at, job_id in admitted.stored_as.items()}
         # What the ledger covers stays covered.
         now = Stamp(self._operation.at, "manual", self._operation.by)

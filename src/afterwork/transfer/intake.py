@@ -90,7 +90,10 @@ class Intake:
         admitted = Admitted()
         if not arrivals:
             return admitted
-        places_of = {at: _places(self._keyring.opened(record), earlier) for at, record in arrivals.items()}
+        # Only a job from another system is placed and compared by its contents.
+        encrypted = {at: one for at, one in arrivals.items() if one.key_id}
+        arrivals = {**arrivals, **{at: self._keyring.opened(one) for at, one in encrypted.items() if _is_foreign(one)}}
+        places_of = {at: _places(record, earlier) for at, record in arrivals.items()}
         ids = sorted({one for places in places_of.values() for one in places})
         hits = get_jobs(self._context, ids)
         # Read second, so that a job erased meanwhile is in at least one of the two.
@@ -117,7 +120,7 @@ class Intake:
             if verdict in _COUNTED_AS:
                 admitted.unproved.add(at)
             elif verdict in ("new", "updated"):
-                stored = encrypted_if_due(self._context, stored, record, here.get(stored.id))
+                stored = encrypted_if_due(self._context, stored, encrypted.get(at), here.get(stored.id))
                 here[stored.id] = changed[stored.id] = stored
                 admitted.stored_as[at] = stored.id
         admitted.records = [*changed.values()]
@@ -144,7 +147,6 @@ class Intake:
             return old.id not in (new.id, alias_of(new)) or is_same_job(old, new)
 
         found = [here[one] for one in places if one in here and is_its_own(here[one])]
-        new = self._keyring.opened(new)
         for old in found if new.key_id else ():  # without the key, its times may be enough
             if old.id == new.id and (old.payload == new.payload or is_surely(new, times_of(old))):
                 if has_run(old, new):

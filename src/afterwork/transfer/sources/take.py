@@ -27,7 +27,7 @@ from afterwork.store.foreign.table import HOUR, Row
 from afterwork.store.journal import Operation
 from afterwork.store.transaction import Tx
 from afterwork.transfer import earlier, helpers
-from afterwork.transfer.encrypting import encrypted_rows, require_key
+from afterwork.transfer.encrypting import encrypted_row, require_key
 from afterwork.transfer.helpers import Helpers
 from afterwork.transfer.intake import BATCH_ROWS, Admitted, Earlier, Intake
 from afterwork.transfer.sources.backlog import Backlog, Listed
@@ -205,11 +205,11 @@ class Take:
         context, sealed = self._context, []
         groups: dict[tuple[str, str, int], list[Row]] = {}
         month_end = None
-        for job in sorted(encrypted_rows(context, jobs), key=itemgetter(2)):
+        for job in sorted(jobs, key=itemgetter(2)):
             ended, queue, status = job[2:5]
             if month_end is None or ended >= month_end:
                 month_end = next_month(ended)
-            groups.setdefault((queue, status, month_end), []).append(job)
+            groups.setdefault((queue, status, month_end), []).append(encrypted_row(context, job))
         for (queue, status, _), group in groups.items():
             policy = context.policies.for_queue(queue)
             config = config_for(policy, context.archival)
